@@ -1,0 +1,1 @@
+"""Look: read a machine into records."""

@@ -1,0 +1,118 @@
+"""The few calls of the CUDA driver library that rankmap needs.
+
+This file is also the child process that starts CUDA in the caller's stead. It runs there with no
+site packages, so it imports only the standard library.
+"""
+
+import ctypes
+import os
+import sys
+from ctypes import byref, c_int, c_size_t, c_void_p
+from typing import Any
+
+NAME = "libcuda.so.1"
+OUT_OF_MEMORY = 2
+STUB_LIBRARY = 34
+DEVICE_UNAVAILABLE = 46
+NO_DEVICE = 100
+_ATTRIBUTE_INTEGRATED = 18
+
+
+class DriverError(Exception):
+    """A driver call failed. `code` is the CUresult, or 0 if there was none."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Driver:
+    """The library, loaded but not started. With `only_if_loaded`, OSError unless it is already."""
+
+    def __init__(self, only_if_loaded: bool = False) -> None:
+        self._library = ctypes.CDLL(NAME, os.RTLD_NOLOAD if only_if_loaded else os.RTLD_LOCAL)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if code := getattr(self._library, name)(*arguments):
+            text = ctypes.c_char_p()
+            self._library.cuGetErrorName(code, byref(text))
+            label = (text.value or b"an error").decode()
+            raise DriverError(f"{name} gave {label} (code {code})", code)
+
+    def _get(self, name: str, *arguments: Any) -> int:
+        value = c_int()
+        self.call(name, byref(value), *arguments)
+        return value.value
+
+    def context_state(self, ordinal: int) -> bool | None:
+        """Whether the device's primary context is open; None until CUDA has started."""
+        flags, active = c_int(), c_int()
+        code = self._library.cuDevicePrimaryCtxGetState(ordinal, byref(flags), byref(active))
+        return None if code else bool(active.value)
+
+    def devices(self) -> list[dict[str, Any]]:
+        return [self._describe(ordinal) for ordinal in range(self._get("cuDeviceGetCount"))]
+
+    def _describe(self, ordinal: int) -> dict[str, Any]:
+        device = self._get("cuDeviceGet", ordinal)
+        card, uuid, name, bus = (ctypes.create_string_buffer(size) for size in (16, 16, 256, 32))
+        self.call("cuDeviceGetUuid", card, device)
+        # Only the second version tells a MIG slice from its card.
+        newer = hasattr(self._library, "cuDeviceGetUuid_v2")
+        self.call("cuDeviceGetUuid_v2" if newer else "cuDeviceGetUuid", uuid, device)
+        self.call("cuDeviceGetName", name, len(name), device)
+        self.call("cuDeviceGetPCIBusId", bus, len(bus), device)
+        return {
+            "uuid": uuid.raw.hex(),
+            "card": card.raw.hex(),
+            "name": name.value.decode(errors="replace"),
+            "pci_bus_id": bus.value.decode(errors="replace"),
+            "unified": bool(self._get("cuDeviceGetAttribute", _ATTRIBUTE_INTEGRATED, device)),
+        }
+
+    def retain(self, ordinal: int) -> c_void_p:
+        context = c_void_p()
+        self.call("cuDevicePrimaryCtxRetain", byref(context), self._get("cuDeviceGet", ordinal))
+        return context
+
+    def release(self, ordinal: int) -> None:
+        self.call("cuDevicePrimaryCtxRelease_v2", self._get("cuDeviceGet", ordinal))
+
+    def current(self) -> c_void_p:
+        context = c_void_p()
+        self.call("cuCtxGetCurrent", byref(context))
+        return context
+
+    def memory(self, ordinal: int) -> tuple[int, int]:
+        """Total and free bytes. This opens a context for a moment if there is none."""
+        free, total = c_size_t(), c_size_t()
+        before = self.current()
+        try:
+            context = self.retain(ordinal)
+        except DriverError as error:
+            if error.code != OUT_OF_MEMORY:
+                raise
+            self.call("cuDeviceTotalMem_v2", byref(total), self._get("cuDeviceGet", ordinal))
+            return total.value, 0
+        try:
+            self.call("cuCtxSetCurrent", context)
+            self.call("cuMemGetInfo_v2", byref(free), byref(total))
+        finally:
+            self.call("cuCtxSetCurrent", before)
+            self.release(ordinal)
+        return total.value, free.value
+
+
+def _answer(question: str) -> dict[str, Any]:
+    try:
+        driver = Driver()
+        driver.call("cuInit", 0)
+        return {"answer": driver.memory(0) if question == "memory" else driver.devices()}
+    except (DriverError, OSError, AttributeError) as error:
+        return {"error": str(error), "code": getattr(error, "code", 0)}
+
+
+if __name__ == "__main__":
+    import json
+
+    print("\n" + json.dumps(_answer(sys.argv[1])))

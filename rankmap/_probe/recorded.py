@@ -1,0 +1,108 @@
+"""A simulated machine: a recording that answers as the real one did."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from hashlib import blake2b
+from typing import NamedTuple
+
+from rankmap._errors import MemoryQueryError
+from rankmap._probe.machine import Machine
+from rankmap._records import Activity, Gpu, Node, Reading, View
+from rankmap._rules import masks
+
+
+class Recording(NamedTuple):
+    """A node's facts. Where `host` or `disk` is missing, the real machine's stands in."""
+
+    node: Node
+    order: tuple[int, ...]  # places in node.gpus, in the runtime's default order
+    memory: tuple[Reading | None, ...]
+    activity: tuple[Activity, ...]
+    mps: bool = False
+    host: tuple[Reading, ...] = ()
+    disk: Reading | None = None
+
+    def with_used(self, nbytes: int) -> "Recording":
+        """The same node with more of every GPU in use."""
+        memory = tuple(
+            r and r._replace(free=max(0, r.free - nbytes), used=r.used + min(nbytes, r.free))
+            for r in self.memory
+        )
+        return self._replace(memory=memory)
+
+    def on_node(self, name: str) -> "Recording":
+        """A like node with GPUs of its own. UUIDs keep their start, so prefixes in masks hold."""
+
+        def renamed(uuid: str) -> str:
+            card, slash, part = uuid.partition("/")
+            seed = f"{name} {card}".encode(errors="backslashreplace")
+            return uuid and card[:-8] + blake2b(seed, digest_size=4).hexdigest() + slash + part
+
+        gpus = (g._replace(uuid=renamed(g.uuid), parent=renamed(g.parent)) for g in self.node.gpus)
+        return self._replace(node=self.node._replace(gpus=tuple(gpus)))
+
+
+def record(machine: Machine) -> Recording:
+    node = machine.node()
+
+    def memory(gpu: Gpu) -> Reading | None:
+        try:
+            return machine.memory(gpu)
+        except MemoryQueryError:
+            return None  # and the replay fails in the same way
+
+    return Recording(
+        node,
+        tuple(node.gpus.index(gpu) for gpu in machine.order({})),
+        tuple(memory(gpu) for gpu in node.gpus),
+        # Other people's processes stay out of a file that is made to be shared.
+        tuple(machine.activity(gpu)._replace(holders=()) for gpu in node.gpus),
+        machine.uses_mps(),
+        tuple(machine.host()),
+        machine.disk(None),
+    )
+
+
+class RecordedMachine(Machine):
+    simulated = True
+
+    def __init__(self, recording: Recording, env: MutableMapping[str, str]) -> None:
+        super().__init__(env)
+        self._recording = recording
+        self._places = {gpu.uuid: place for place, gpu in enumerate(recording.node.gpus)}
+
+    def node(self) -> Node:
+        return self._recording.node
+
+    def order(self, env: Mapping[str, str]) -> Sequence[Gpu]:
+        places = self._recording.order
+        by_bus = env.get(masks.ORDER) == "PCI_BUS_ID"
+        return [self.node().gpus[place] for place in (sorted(places) if by_bus else places)]
+
+    def view(self) -> View:
+        return masks.view(self.node(), self.order(self.env), self.env, "the simulated node")
+
+    def memory(self, gpu: Gpu) -> Reading | None:
+        place = self._places.get(gpu.uuid)
+        if place is not None and (reading := self._recording.memory[place]):
+            return reading._replace(key=gpu.uuid, source="simulated")
+        if place is not None and gpu.unified:
+            return None
+        raise MemoryQueryError(
+            f"The simulated machine has no memory figures for GPU {gpu.physical_index} "
+            f"({gpu.uuid}).\nUse a device from this simulation, or record the machine again."
+        )
+
+    def activity(self, gpu: Gpu) -> Activity:
+        return self._recording.activity[self._places[gpu.uuid]]
+
+    def has_context(self, gpu: Gpu) -> bool:
+        return False
+
+    def uses_mps(self) -> bool:
+        return self._recording.mps
+
+    def host(self) -> Sequence[Reading]:
+        return self._recording.host or super().host()
+
+    def disk(self, scratch: str | None) -> Reading:
+        return (self._recording.disk if scratch is None else None) or super().disk(scratch)

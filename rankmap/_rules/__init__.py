@@ -1,0 +1,1 @@
+"""Decide: pure functions of records, with no I/O."""
