@@ -1,0 +1,94 @@
+#include "machine.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+
+#define SLOTS 1024
+
+typedef struct {
+    int length;
+    struct { int pid, gpu; uint64_t bytes; } slots[SLOTS];
+} Ledger;
+
+Gpu gpus[MAX_GPUS];
+int gpu_count;
+static char folder[2048], names[16][32], values[16][128];
+static int option_count;
+static Ledger *ledger;
+
+static const char *path(const char *name) {
+    static __thread char text[2100];
+    snprintf(text, sizeof text, "%s/%s", folder, name);
+    return text;
+}
+
+void load_machine(void) {
+    if (ledger) return;
+    /* When Hydra runs several nodes on one host, each has a folder of its own. */
+    const char *root = getenv("STANDIN_DIR"), *node = getenv("PMI_HOSTNAME");
+    snprintf(folder, sizeof folder, "%s/%s", root, node ? node : "");
+    if (access(folder, F_OK)) snprintf(folder, sizeof folder, "%s", root);
+
+    FILE *file = fopen(path("gpus"), "r");
+    for (Gpu *g = gpus; fscanf(file, "%63s %lu %lu %lu %lu %d %d %d %d %d %d %d %63[^\n]", g->uuid,
+                               &g->total, &g->reserved, &g->used, &g->cpus, &g->bus, &g->speed,
+                               &g->lost, &g->exclusive, &g->unified, &g->mig, &g->card, g->name) == 13;
+         g++)
+        gpu_count++;
+    fclose(file);
+    file = fopen(path("options"), "r");
+    while (fscanf(file, "%31s %127s", names[option_count], values[option_count]) == 2) option_count++;
+    fclose(file);
+
+    int fd = open(path("ledger"), O_RDWR | O_CREAT, 0666);
+    if (ftruncate(fd, sizeof *ledger)) abort();
+    ledger = mmap(0, sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    close(fd);
+}
+
+const char *option(const char *name, const char *otherwise) {
+    for (int i = 0; i < option_count; i++)
+        if (!strcmp(names[i], name)) return values[i];
+    return otherwise;
+}
+
+void note(const char *call, int gpu) {
+    int fd = open(path("log"), O_WRONLY | O_APPEND | O_CREAT, 0666);
+    dprintf(fd, "%d %s %d\n", getpid(), call, gpu);
+    close(fd);
+}
+
+int holders(int gpu, int *pids, uint64_t *bytes, int most) {
+    int found = 0;
+    for (int i = 0; i < ledger->length && found < most; i++)
+        if (ledger->slots[i].gpu == gpu && ledger->slots[i].bytes && !kill(ledger->slots[i].pid, 0)) {
+            pids[found] = ledger->slots[i].pid;
+            bytes[found++] = ledger->slots[i].bytes;
+        }
+    return found;
+}
+
+uint64_t free_bytes(int gpu) {
+    int pids[SLOTS];
+    uint64_t bytes[SLOTS], left = gpus[gpu].total - gpus[gpu].reserved - gpus[gpu].used;
+    for (int i = holders(gpu, pids, bytes, SLOTS); i--;) left -= bytes[i];
+    return left;
+}
+
+int charge(int gpu, int64_t bytes) {
+    int lock = open(path("ledger"), O_RDWR), i = 0;
+    flock(lock, LOCK_EX);
+    int fits = bytes <= 0 || (uint64_t)bytes <= free_bytes(gpu);
+    if (fits) {
+        while (i < ledger->length && (ledger->slots[i].pid != getpid() || ledger->slots[i].gpu != gpu)) i++;
+        if (i == SLOTS) abort();
+        ledger->slots[i].pid = getpid();
+        ledger->slots[i].gpu = gpu;
+        ledger->slots[i].bytes += bytes;
+        if (i == ledger->length) ledger->length++;
+    }
+    close(lock);
+    return fits;
+}

@@ -1,0 +1,28 @@
+/* The pretend hardware behind the stand-in libraries. STANDIN_DIR names a folder that holds
+ * `gpus` and `options` (written by hardware.py), `ledger` (every process's memory) and `log`. */
+#define _GNU_SOURCE
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define HIDDEN __attribute__((visibility("hidden")))
+#define MAX_GPUS 64
+
+typedef struct {
+    char uuid[64], name[64];
+    uint64_t total, reserved, used, cpus;
+    int bus, speed, lost, exclusive, unified, mig;
+    int card; /* for a MIG slice its card's place in `gpus`, else -1 */
+} Gpu;
+
+HIDDEN extern Gpu gpus[MAX_GPUS];
+HIDDEN extern int gpu_count;
+
+HIDDEN void load_machine(void);
+HIDDEN const char *option(const char *name, const char *otherwise);
+HIDDEN void note(const char *call, int gpu);
+HIDDEN uint64_t free_bytes(int gpu);
+HIDDEN int charge(int gpu, int64_t bytes); /* false if it doesn't fit */
+HIDDEN int holders(int gpu, int *pids, uint64_t *bytes, int most);

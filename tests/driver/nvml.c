@@ -1,0 +1,130 @@
+/* A stand-in for libnvidia-ml.so.1. A handle points into `gpus`. */
+#include "machine.h"
+
+#include <pthread.h>
+
+enum { UNINITIALIZED = 1, INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
+       TOO_SMALL = 7, LOST = 15 };
+
+static int users;
+#define READY if (!users) return UNINITIALIZED
+
+static void forget(void) { users = 0; }
+__attribute__((constructor)) static void start(void) { pthread_atfork(0, 0, forget); }
+
+int nvmlInitWithFlags(unsigned flags) {
+    load_machine();
+    int code = atoi(option("nvml_init", "0"));
+    if (!code) users++;
+    return code;
+}
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlShutdown(void) { READY; users--; return 0; }
+const char *nvmlErrorString(int code) { return "stand-in error"; }
+
+int nvmlSystemGetDriverVersion(char *text, unsigned size) {
+    READY;
+    snprintf(text, size, "%s", option("driver", "580.159"));
+    return 0;
+}
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 13000; return 0; }
+int nvmlSystemGetProcessName(unsigned pid, char *text, unsigned size) {
+    snprintf(text, size, "/home/someone/bin/train");
+    return 0;
+}
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    READY;
+    for (*count = 0; *count < gpu_count && gpus[*count].card < 0;) ++*count;
+    return 0;
+}
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **gpu) {
+    READY;
+    if (index >= gpu_count || gpus[index].card >= 0) return INVALID;
+    *gpu = &gpus[index];
+    return gpus[index].lost ? LOST : 0;
+}
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Gpu **gpu) {
+    READY;
+    for (*gpu = gpus; *gpu < gpus + gpu_count; ++*gpu)
+        if ((*gpu)->bus == strtol(strchr(id, ':') + 1, 0, 16)) return 0;
+    return NOT_FOUND;
+}
+int nvmlDeviceGetIndex(Gpu *gpu, unsigned *index) { READY; *index = gpu - gpus; return 0; }
+int nvmlDeviceGetUUID(Gpu *gpu, char *text, unsigned size) {
+    READY;
+    snprintf(text, size, "%s", gpu->uuid);
+    return 0;
+}
+int nvmlDeviceGetName(Gpu *gpu, char *text, unsigned size) {
+    READY;
+    snprintf(text, size, "%s", gpu->name);
+    return 0;
+}
+int nvmlDeviceGetPciInfo_v3(Gpu *gpu, struct { char old[16]; unsigned domain, bus, rest[3]; char id[32]; } *pci) {
+    READY;
+    pci->bus = gpu->bus;
+    snprintf(pci->id, sizeof pci->id, "00000000:%02X:00.0", gpu->bus);
+    return 0;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, struct { unsigned version; uint64_t total, reserved, free, used; } *info) {
+    READY;
+    if (gpu->unified) return NOT_SUPPORTED;
+    if (gpu->mig) return NO_PERMISSION;
+    int code = atoi(option("nvml_memory", "0"));
+    info->total = gpu->total;
+    info->reserved = gpu->reserved;
+    info->free = free_bytes(gpu - gpus);
+    info->used = info->total - info->reserved - info->free;
+    return code;
+}
+int nvmlDeviceGetMemoryInfo(Gpu *gpu, struct { uint64_t total, free, used; } *info) {
+    struct { unsigned version; uint64_t total, reserved, free, used; } newer = {0};
+    int code = nvmlDeviceGetMemoryInfo_v2(gpu, (void *)&newer);
+    info->total = newer.total;
+    info->free = newer.free;
+    info->used = newer.used + newer.reserved;
+    return code;
+}
+
+int nvmlDeviceGetComputeMode(Gpu *gpu, int *mode) { READY; *mode = gpu->exclusive ? 3 : 0; return 0; }
+int nvmlDeviceGetCpuAffinity(Gpu *gpu, unsigned words, uint64_t *set) {
+    READY;
+    set[0] = gpu->cpus;
+    return gpu->cpus ? 0 : NOT_SUPPORTED;
+}
+int nvmlDeviceGetComputeRunningProcesses_v3(
+    Gpu *gpu, unsigned *count, struct { unsigned pid; uint64_t bytes; unsigned gi, ci; } *list) {
+    READY;
+    int pids[256];
+    uint64_t bytes[256];
+    unsigned room = *count;
+    *count = holders(gpu - gpus, pids, bytes, 256);
+    if (*count > room) return TOO_SMALL;
+    for (unsigned i = 0; i < *count; i++) {
+        list[i].pid = pids[i];
+        list[i].bytes = bytes[i];
+    }
+    return 0;
+}
+
+int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *now, unsigned *pending) {
+    READY;
+    *now = *pending = gpu->mig;
+    return gpu->mig ? 0 : NOT_SUPPORTED;
+}
+int nvmlDeviceGetMaxMigDeviceCount(Gpu *gpu, unsigned *count) { *count = 7; return 0; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu, unsigned index, Gpu **slice) {
+    for (*slice = gpus; *slice < gpus + gpu_count; ++*slice)
+        if ((*slice)->card == gpu - gpus && !index--) return 0;
+    return NOT_FOUND;
+}
+int nvmlDeviceGetGpuInstanceId(Gpu *gpu, unsigned *id) { *id = gpu - gpus; return 0; }
+int nvmlDeviceGetComputeInstanceId(Gpu *gpu, unsigned *id) { *id = 0; return 0; }
+
+/* torch looks these up, and needs no more than that they exist. */
+int nvmlDeviceGetComputeRunningProcesses(Gpu *gpu, unsigned *count, void *list) { return *count = 0; }
+int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
