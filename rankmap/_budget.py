@@ -101,7 +101,7 @@ def share_out(
     machine: Machine,
     launch: Launch,
     choice: Choice,
-    reserve: Mapping[str, int] = MappingProxyType({}),
+    reserve: Mapping[str, int] | None = None,
     scratch: str | None = None,
 ) -> shares.Shares:
     """Read this rank's pools and divide them with its neighbours. Use inside `team.call`."""
@@ -119,7 +119,7 @@ def share_out(
         readers = totals.get(shares.fingerprint(choice.gpu.uuid), (0, 0, 1))[2]
         on_gpu = absent_on_gpu(machine, launch, choice, present, readers)
     absent = shares.Absent(on_gpu, on_node, max(launch.job_size, team.size))
-    return shares.share_out(pools, totals, absent, is_unified(choice), reserve)
+    return shares.share_out(pools, totals, absent, is_unified(choice), reserve or {})
 
 
 def absent_on_gpu(
@@ -151,7 +151,9 @@ def memory_pools(machine: Machine, choice: Choice) -> list[Pool]:
     charged = gpu is not None and gpu.unified
     for reading in host:
         overhead = context if charged else 0
-        pools.append(Pool("host", reading.key, reading.free, overhead, reading.source, "node", charged))
+        pools.append(
+            Pool("host", reading.key, reading.free, overhead, reading.source, "node", charged)
+        )
     return pools
 
 
@@ -183,7 +185,9 @@ def _planned(reserve: Mapping[str, SupportsIndex] | None) -> dict[str, int]:
         raise TypeError(f"reserve is {reserve!r}; it must be a mapping such as {{'device': 1024}}.")
     for key in reserve:
         if key not in TIERS:
-            raise ValueError(f"reserve has the unknown key {key!r}; the keys are {', '.join(TIERS)}.")
+            raise ValueError(
+                f"reserve has the unknown key {key!r}; the keys are {', '.join(TIERS)}."
+            )
     return {key: whole_number(f"reserve[{key!r}]", value, 0) for key, value in reserve.items()}
 
 

@@ -45,10 +45,7 @@ class Framework(ABC):
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for the current device, which raises if an earlier fault has broken it."""
-
-    def is_on(self, ordinal: int, gpu: Gpu) -> bool:
-        return same_uuid(self.uuid(ordinal), gpu)
+        """Wait for a device that isn't CUDA's. This raises if an earlier fault has broken it."""
 
 
 class _Torch(Framework):
@@ -92,8 +89,11 @@ class _Torch(Framework):
             self._module.mps.empty_cache()
 
     def synchronize(self) -> None:
-        if self._module.cuda.is_initialized():
-            self._module.cuda.synchronize()
+        torch = self._module
+        if self.kind() == "rocm" and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        if torch.xpu.is_initialized():
+            torch.xpu.synchronize()
 
 
 class _Cupy(Framework):
@@ -156,7 +156,7 @@ class _Cupy(Framework):
             self._module.get_default_pinned_memory_pool().free_all_blocks()
 
     def synchronize(self) -> None:
-        if self._is_active():
+        if self.kind() == "rocm" and self._is_active():
             self._module.cuda.runtime.deviceSynchronize()
 
 

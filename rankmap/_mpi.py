@@ -7,6 +7,7 @@ which meets whichever vote the others reach next. So no rank is left waiting in 
 rankmap never imports `mpi4py.MPI` itself: that would start MPI.
 """
 
+import pickle
 import sys
 import threading
 from array import array
@@ -167,9 +168,9 @@ class _MpiTeam(Team):
         culprit = ballot[0]
         if culprit < self.size:
             self._ended = True
-            host, story = self._all.bcast((host_name(), _story(error)), culprit)
+            host, cause = self._all.bcast((host_name(), story(error)), culprit)
             if error is None:
-                raise RankFailedError(f"rank {culprit} on {host} failed in {self._name}: {story}")
+                raise RankFailedError(f"rank {culprit} on {host} failed in {self._name}: {cause}")
         return ballot[1 : len(numbers) + 1]
 
     def lowest(self, numbers: Sequence[int]) -> Sequence[int]:
@@ -190,17 +191,20 @@ class _MpiTeam(Team):
         return [rows[start : start + width] for start in range(0, len(rows), width)]
 
     def neighbour_objects(self, item: _T) -> list[_T]:
-        self._vote(())
-        return list(self._node.allgather(item))
+        return [pickle.loads(each) for each in self._node.allgather(self._sealed(item))]
 
     def gather(self, item: _T) -> list[_T]:
-        self._vote(())
-        return list(self._all.gather(item) or ())
+        return [pickle.loads(each) for each in self._all.gather(self._sealed(item)) or ()]
 
     def broadcast(self, item: _T, root: int = 0) -> _T:
-        self._vote(())
-        received: _T = self._all.bcast(item, root)
+        received: _T = pickle.loads(self._all.bcast(self._sealed(item), root))
         return received
+
+    def _sealed(self, item: object) -> bytes:
+        """Pickle, then vote: an item that can't be pickled must fail before the message."""
+        data = pickle.dumps(item)
+        self._vote(())
+        return data
 
 
 ALONE = Team()
@@ -215,7 +219,9 @@ def team_of(comm: "Intracomm | None") -> Team:
     if mpi is None or not isinstance(comm, mpi.Comm):
         raise TypeError(f"comm is {comm!r}; it must be an mpi4py communicator or None.")
     if not _is_running(mpi):
-        state = "MPI_Finalize has been called" if mpi.Is_finalized() else "MPI_Init hasn't been called"
+        state = (
+            "MPI_Finalize has been called" if mpi.Is_finalized() else "MPI_Init hasn't been called"
+        )
         raise LauncherError(
             f"comm can't be used, because {state}.\nPass comm=None to go by the launcher's "
             "variables."
@@ -251,7 +257,7 @@ def _is_running(mpi: Any) -> bool:
     return bool(mpi.Is_initialized() and not mpi.Is_finalized())
 
 
-def _story(error: BaseException | None) -> str:
+def story(error: BaseException | None) -> str:
     try:
         return f"{type(error).__name__}: {str(error)[:2000]}"
     except Exception:  # an error that can't be printed must not strand the other ranks

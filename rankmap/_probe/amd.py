@@ -43,12 +43,14 @@ def survey() -> Node:
     version = (files.read("/sys/module/amdgpu/version") or os.uname().release).strip()
     fault = ""
     if not gpus or not os.access(_KFD, os.R_OK | os.W_OK):
-        fault = f"this job may not open {_KFD} or any /dev/dri/renderD* (is it in the render group?)"
+        fault = (
+            f"this job may not open {_KFD} or any /dev/dri/renderD* (is it in the render group?)"
+        )
     return Node(() if fault else tuple(gpus), f"AMD driver {version}", fault=fault)
 
 
 def memory(gpu: Gpu) -> Reading | None:
-    """A GPU's own memory. For an APU it is the part of the RAM that it may map, if that is known."""
+    """A GPU's own memory. For an APU it is the part of the RAM that it may map, if known."""
     folder, drm, card = _folders.get(gpu.uuid, ("", "", ""))
     if not folder:
         raise MemoryQueryError(f"{gpu.uuid} is not a GPU of this machine.")

@@ -83,6 +83,22 @@ class Driver:
         self.call("cuCtxGetCurrent", byref(context))
         return context
 
+    def open_contexts(self) -> list[int]:
+        return [n for n in range(self._get("cuDeviceGetCount")) if self.context_state(n)]
+
+    def synchronize(self) -> None:
+        """Wait for every open context. This raises if an earlier fault has broken one."""
+        before = self.current()
+        if before:
+            self.call("cuCtxSynchronize")
+        for ordinal in self.open_contexts():
+            self.call("cuCtxSetCurrent", self.retain(ordinal))
+            try:
+                self.call("cuCtxSynchronize")
+            finally:
+                self.call("cuCtxSetCurrent", before)
+                self.release(ordinal)
+
     def memory(self, ordinal: int) -> tuple[int, int]:
         """Total and free bytes. This opens a context for a moment if there is none."""
         free, total = c_size_t(), c_size_t()

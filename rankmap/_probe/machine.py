@@ -14,13 +14,14 @@ class Machine(ABC):
     def __init__(self, env: MutableMapping[str, str]) -> None:
         self.env = env  # where the masks are
         self.bound: Choice | None = None
+        self.bound_options: frozenset[str] = frozenset()
 
     @abstractmethod
     def node(self) -> Node: ...
 
     @abstractmethod
     def order(self, env: Mapping[str, str]) -> Sequence[Gpu]:
-        """The GPUs as the runtime numbers them with no mask, under the CUDA_DEVICE_ORDER in `env`."""
+        """The GPUs as the runtime numbers them with no mask, under `env`'s CUDA_DEVICE_ORDER."""
 
     @abstractmethod
     def view(self) -> View: ...

@@ -19,7 +19,8 @@ MAX_LIMITS = 12
 _MAX_NUMBER = 1 << 60
 
 _SHORTHAND = re.compile(
-    r"(?:([0-9]{1,9})\s*[x*\N{MULTIPLICATION SIGN}]\s*)?([0-9]{1,6}(?:\.[0-9]{1,6})?)\s*([mgt])(?:i?b|i)?",
+    r"(?:([0-9]{1,9})\s*[x*\N{MULTIPLICATION SIGN}]\s*)?"
+    r"([0-9]{1,6}(?:\.[0-9]{1,6})?)\s*([mgt])(?:i?b|i)?",
     re.IGNORECASE,
 )
 
@@ -27,7 +28,9 @@ _SHORTHAND = re.compile(
 def load(machine: str | os.PathLike[str]) -> Recording:
     """Read a shorthand or a file. A fault in either is a ValueError."""
     if not isinstance(machine, str | os.PathLike):
-        raise TypeError(f"machine is {machine!r}; it must be a shorthand such as '4x80GiB' or a path.")
+        raise TypeError(
+            f"machine is {machine!r}; it must be a shorthand such as '4x80GiB' or a path."
+        )
     if isinstance(machine, str) and (shorthand := _SHORTHAND.fullmatch(machine.strip())):
         return _from_shorthand(shorthand)
     path = os.fspath(machine)
@@ -136,7 +139,8 @@ class _Field:
         self.value, self._path = value, path
 
     def wrong(self, expected: str) -> ValueError:
-        shown = {dict: "an object", list: "a list"}.get(type(self.value)) or json.dumps(self.value)
+        kinds: dict[type, str] = {dict: "an object", list: "a list"}
+        shown = kinds.get(type(self.value)) or json.dumps(self.value)
         return ValueError(f"{self._path or 'the document'} is {shown[:40]}, not {expected}")
 
     def __getitem__(self, key: str) -> "_Field":

@@ -56,7 +56,9 @@ def memory(gpu: Gpu) -> Reading:
 def activity(gpu: Gpu) -> Activity:
     card = gpu.parent or gpu.uuid
     mode = _optional(_ask, pynvml.nvmlDeviceGetComputeMode, card)
-    words = _optional(_ask, lambda handle: pynvml.nvmlDeviceGetCpuAffinity(handle, _CPU_WORDS), card)
+    words = _optional(
+        _ask, lambda handle: pynvml.nvmlDeviceGetCpuAffinity(handle, _CPU_WORDS), card
+    )
     cpus = frozenset(
         64 * place + bit
         for place, word in enumerate(words or ())

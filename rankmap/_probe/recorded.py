@@ -30,15 +30,20 @@ class Recording(NamedTuple):
         return self._replace(memory=memory)
 
     def on_node(self, name: str) -> "Recording":
-        """A like node with GPUs of its own. UUIDs keep their start, so prefixes in masks hold."""
+        """A like node with GPUs of its own."""
+        gpus = tuple(twin(gpu, name) for gpu in self.node.gpus)
+        return self._replace(node=self.node._replace(gpus=gpus))
 
-        def renamed(uuid: str) -> str:
-            card, slash, part = uuid.partition("/")
-            seed = f"{name} {card}".encode(errors="backslashreplace")
-            return uuid and card[:-8] + blake2b(seed, digest_size=4).hexdigest() + slash + part
 
-        gpus = (g._replace(uuid=renamed(g.uuid), parent=renamed(g.parent)) for g in self.node.gpus)
-        return self._replace(node=self.node._replace(gpus=tuple(gpus)))
+def twin(gpu: Gpu, node: str) -> Gpu:
+    """The like GPU of another node. UUIDs keep their start, so prefixes in masks hold."""
+
+    def renamed(uuid: str) -> str:
+        card, slash, part = uuid.partition("/")
+        seed = f"{node} {card}".encode(errors="backslashreplace")
+        return uuid and card[:-8] + blake2b(seed, digest_size=4).hexdigest() + slash + part
+
+    return gpu._replace(uuid=renamed(gpu.uuid), parent=renamed(gpu.parent))
 
 
 def record(machine: Machine) -> Recording:

@@ -69,7 +69,9 @@ def locate(
             continue  # inherited from the batch script or shell that ran another launcher
         if world in (None, 1, size) or (size is None and launcher.size_optional):
             launch = _read(launcher, env, size or world)
-            if world == 1 and (launcher.starts == "mpi" or (needs_mpi and launcher.starts == "any")):
+            if world == 1 and (
+                launcher.starts == "mpi" or (needs_mpi and launcher.starts == "any")
+            ):
                 _refuse_split_job(launcher.name, env, (launcher.job_size, *launcher.local_size))
             if split and not launch.exact and launcher.starts != "torch" and world != 1:
                 return launch._replace(local_size=split.local_size, exact=True)

@@ -65,7 +65,8 @@ def view(
     if not node.gpus:
         return View((), "this machine has no GPU")
 
-    gpus, ignored, applied = list(order), [], []
+    gpus, ignored = list(order), []
+    applied: list[str] = []
     for name, parse in layers:
         entries = env[name].rstrip(",").split(",")
         offered, gpus = gpus, parse(entries, gpus, node) if answer is None else list(answer)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from rankmap._errors import LauncherError
-from rankmap._records import Choice, Launch, Spread, View
+from rankmap._records import Choice, Launch, Node, Spread, View
+from rankmap._rules import masks
 from rankmap._rules.launchers import local_rank_of
 from rankmap._text import count, ranges
 
@@ -131,11 +132,15 @@ def absent_on_node(launch: Launch, present: Sequence[int]) -> int:
     return launch.local_size - len({rank for rank in present if 0 <= rank < launch.local_size})
 
 
-def narrowing_note(choice: Choice, launch: Launch) -> str | None:
-    """The value of NARROWED for a rank that is about to see only its own GPU."""
-    if choice.gpu is None or choice.spread is None:
-        return None
-    return " ".join(map(str, (*choice.spread, _owner(choice.gpu.uuid, launch))))
+def narrowing(
+    choice: Choice, node: Node, launch: Launch, env: Mapping[str, str]
+) -> dict[str, str | None]:
+    """The settings that leave a rank only its own GPU. None removes a variable."""
+    if choice.gpu is None:
+        return {}
+    spread = before_narrowing(choice, launch, env.get(NARROWED)).spread
+    note = spread and " ".join(map(str, (*spread, _owner(choice.gpu.uuid, launch))))
+    return {**masks.narrowed(choice.gpu, node), NARROWED: note}
 
 
 def before_narrowing(choice: Choice, launch: Launch, note: str | None) -> Choice:

@@ -1,0 +1,26 @@
+"""What the commands' parsers share."""
+
+import argparse
+import sys
+from typing import NoReturn
+
+from rankmap._text import plain
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises ValueError for a wrong call, so that a job can report it once."""
+
+    def __init__(self, command: str, description: str, usage: str | None = None) -> None:
+        # With abbreviations, any new flag could break a released call.
+        super().__init__(f"rankmap {command}", usage, description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def complain(command: str, problem: object, status: int) -> int:
+    """Print a problem on standard error, and return the exit status."""
+    text = "\n".join(map(plain, str(problem).split("\n")))
+    sys.stderr.write(f"rankmap {command}: {text}\n")
+    sys.stderr.flush()
+    return status

@@ -1,0 +1,68 @@
+"""`rankmap exec`: narrow the mask to this rank's GPU, then become the program."""
+
+import os
+import signal
+import sys
+from argparse import REMAINDER
+
+from rankmap import _job, _machine, _mpi, _process
+from rankmap._cli.arguments import Parser, complain
+from rankmap._errors import RankmapError
+from rankmap._rules import policies
+from rankmap._text import plain, ranges
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        "exec",
+        "Start a program that sees only its rank's GPU.",
+        "%(prog)s [--policy cyclic|block] [--pin-cpus] [--dry-run] -- PROGRAM [ARGS...]",
+    )
+    parser.add_argument("--policy", choices=("cyclic", "block"), default="cyclic")
+    parser.add_argument("--pin-cpus", action="store_true", help="pin to cores near the GPU")
+    parser.add_argument("--dry-run", action="store_true", help="print what would run, and stop")
+    parser.add_argument("program", nargs=REMAINDER, help="the program and its arguments")
+    try:
+        options = parser.parse_args(argv)
+        command = options.program[options.program[:1] == ["--"] :]
+        if not command or not command[0]:
+            parser.error("a program is needed after --")
+        machine, launch = _machine.current(), _job.locate(_mpi.ALONE)
+        choice = policies.choose(machine.view(), launch, options.policy)
+        settings = (
+            policies.narrowing(choice, machine.node(), launch, os.environ) if choice.gpu else {}
+        )
+        cores: frozenset[int] = frozenset()
+        if options.pin_cpus and choice.gpu and not machine.simulated:
+            cores = _process.own_cores(machine, choice, launch, {})
+        if options.dry_run:
+            sys.stdout.write(_as_shell(settings, cores, command, choice.reason))
+            return 0
+        if cores:
+            _process.pin(cores)
+    except (ValueError, RankmapError) as error:
+        return complain("exec", error, 2 if isinstance(error, ValueError) else 1)
+
+    _process.set_variables(os.environ, settings)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+        cause = "not found" if missing else error.strerror
+        return complain("exec", f"{plain(command[0])}: {cause}", 127 if missing else 126)
+
+
+def _as_shell(
+    settings: dict[str, str | None], cores: frozenset[int], command: list[str], reason: str
+) -> str:
+    import shlex
+
+    words = ["env"]
+    for name, value in settings.items():
+        if value is None and name in os.environ:
+            words += ["-u", name]
+    words += [f"{name}={value}" for name, value in settings.items() if value is not None]
+    pinned = f"; pinned to cores {ranges(cores, most=len(cores))}" if cores else ""
+    return plain(f"{shlex.join([*words, *command])}  # {reason}{pinned}") + "\n"

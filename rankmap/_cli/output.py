@@ -1,0 +1,34 @@
+"""Printing for people. Text from outside is never markup, and a log gets no colour."""
+
+import io
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from rankmap._text import plain
+
+
+class Screen:
+    def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        # Long lines stay whole, so that a log can be searched.
+        self._console = Console(soft_wrap=True)
+
+    def line(self, text: str = "", label: str = "", style: str = "") -> None:
+        self._console.print(Text.assemble((label, style), plain(text)))
+
+    def block(self, lines: Iterable[str]) -> None:
+        sys.stdout.writelines(f"{plain(line)}\n" for line in lines)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        cells = [list(header), *([plain(cell) for cell in row] for row in rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+        for row in cells:
+            padded = (
+                cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True)
+            )
+            self.line(label="  ".join(padded).rstrip(), style="bold" if row is cells[0] else "")
