@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(config, items):
         marks = {mark.name for mark in item.iter_markers()}
         if config.getoption("--openmpi"):
             return bool(marks & {"openmpi", "any_mpi"})
-        return "openmpi" not in marks
+        return "openmpi" not in marks and ("mpi" in marks) == config.getoption("--with-mpi")
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)

@@ -1,0 +1,84 @@
+"""An estimate of what quantised weights take."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rankmap.models._extra import need
+
+
+class Scheme(NamedTuple):
+    bits: float
+    group: int = 0  # the weights that share one scale; 0 means a row
+    scale: float = 4  # bytes for each group
+    # bitsandbytes converts only linear modules, so it leaves a block of fused experts as it is.
+    experts: bool = False
+    skip: tuple[str, ...] = ()
+
+    def nbytes(self, weights: int, rows: int) -> int:
+        groups = weights / self.group if self.group else rows
+        return round(weights * self.bits / 8 + groups * self.scale)
+
+
+def bitsandbytes(bits: int, double: bool = False) -> Scheme:
+    return Scheme(4, 64, 1 + 4 / 256 if double else 4) if bits == 4 else Scheme(8)
+
+
+def of_checkpoint(settings: Mapping[str, Any]) -> Scheme | None:
+    """The scheme of a config's `quantization_config`, if its number of bits can be told."""
+    lists = ("llm_int8_skip_modules", "modules_to_not_convert", "ignore")
+    skip = tuple(str(name) for key in lists for name in settings.get(key) or ())
+    method = settings.get("quant_method")
+    for bits in (4, 8):
+        if settings.get(f"load_in_{bits}bit"):
+            double = bool(settings.get("bnb_4bit_use_double_quant"))
+            return bitsandbytes(bits, double)._replace(skip=skip)
+    if method in ("fp8", "fbgemm_fp8", "eetq"):
+        return Scheme(8, experts=True, skip=skip)
+    if method == "mxfp4":
+        return Scheme(4, 32, 1, True, skip)
+    # GPTQ, AWQ and their kin say it at the top, and compressed-tensors for each group of modules.
+    groups = (settings.get("config_groups") or {}).values()
+    for fields in (settings, *(group.get("weights") or {} for group in groups)):
+        width = fields.get("bits") or fields.get("num_bits")
+        if isinstance(width, int | float):
+            return Scheme(width, max(0, fields.get("group_size") or 0), 2 + width / 8, True, skip)
+    return None
+
+
+def sizes(module: Any, scheme: Scheme, kept: Iterable[str]) -> Iterator[tuple[int, int]]:
+    """The id and the bytes of each parameter that the scheme would quantise."""
+    torch = need("torch")
+    named = list(module.named_parameters(remove_duplicate=False))
+    owners = [(name, module.get_submodule(name.rpartition(".")[0]), p) for name, p in named]
+    head = getattr(module, "get_output_embeddings", lambda: None)()
+    # Embeddings stay whole, and so does whatever is tied to one.
+    whole = {
+        id(parameter)
+        for _, owner, parameter in owners
+        if owner is head
+        or isinstance(owner, torch.nn.Embedding)
+        or (owner is owners[-1][1] and owner is not module)
+    }
+    skipped = re.compile("|".join(map(_as_regex, (*scheme.skip, *kept))) or "(?!)")
+    for name, owner, parameter in owners:
+        if id(parameter) in whole or not parameter.is_floating_point() or skipped.search(name):
+            continue
+        if parameter.ndim == 2 and (type(owner) is torch.nn.Linear or _is_conv1d(owner)):
+            yield (
+                id(parameter),
+                scheme.nbytes(parameter.numel(), parameter.shape[_is_conv1d(owner)]),
+            )
+        elif parameter.ndim == 3 and scheme.experts and "expert" in name:
+            yield id(parameter), scheme.nbytes(parameter.numel(), parameter.shape[:2].numel())
+
+
+def _is_conv1d(owner: Any) -> bool:
+    """GPT-2's linear module, whose weight is transposed."""
+    return type(owner).__name__ == "Conv1D"
+
+
+def _as_regex(pattern: str) -> str:
+    """Names, globs and compressed-tensors' `re:` entries. Only their wildcards are honoured."""
+    parts = re.split(r"\.?\*", pattern.removeprefix("re:").strip("^$").replace("\\", ""))
+    return rf"(?:^|\.){'.*'.join(map(re.escape, parts))}(?:$|\.)"

@@ -1,0 +1,169 @@
+"""The bytes of a model's parameters, from a copy that has no weights."""
+
+import copy
+import os
+import re
+from typing import Any, NamedTuple
+
+from rankmap._errors import whole_number
+from rankmap.models import _quantised, _source
+from rankmap.models._extra import need
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class Sized(NamedTuple):
+    """A model and the bytes of each of its parameters, by id."""
+
+    module: Any
+    nbytes: dict[int, int]
+    dtype: Any  # None for a module that stays as it is
+    bits: int | None  # what a load must be asked to quantise to
+    is_estimate: bool
+
+    @property
+    def total(self) -> int:
+        return sum(self.nbytes.values())
+
+
+def size_of(
+    model: Any, *, dtype: Any = None, bits: int | None = None, model_class: Any = None
+) -> int:
+    """Return the bytes of a model's parameters, with tied ones counted once.
+
+    `model` is a module, a folder or a Hugging Face id; no weights are downloaded. `dtype=None` is
+    the model's own, and `model_class` the one that its config names. The answer is exact, except
+    that with `bits` (4 or 8) or a quantised checkpoint it is an estimate.
+    """
+    return measure(model, dtype, bits, model_class).total
+
+
+def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized:
+    torch = need("torch")
+    dtype = _dtype(dtype, torch)
+    if bits is not None and (bits := whole_number("bits", bits, 1)) not in (4, 8):
+        raise ValueError(f"bits is {bits}; it must be 4, 8 or None. For 16, pass dtype=.")
+    scheme = _quantised.bitsandbytes(bits) if bits else None
+    if isinstance(model, torch.nn.Module):
+        module = model
+    else:
+        name, config = _config(model, model_class)
+        if settings := getattr(config, "quantization_config", None):
+            scheme, bits = _checkpoint_scheme(name, settings, bits), None
+        own = config.dtype or config.get_text_config().dtype
+        dtype = dtype or _dtype(own or (_source.stored_dtype(name) if name else "float32"), torch)
+        module = _build(name or type(config).__name__, config, model_class, dtype)
+
+    kept = _kept_in_float32(module, dtype, torch)
+    wide = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in kept) or "(?!)")
+    nbytes = {}
+    for name, parameter in module.named_parameters():
+        width = parameter.element_size()
+        if dtype and parameter.is_floating_point():
+            if wide.search(name):
+                width = 4
+            elif module is model:  # one that was built here has each parameter's dtype already
+                width = dtype.itemsize
+        nbytes[id(parameter)] = parameter.numel() * width + _scales(parameter)
+    if scheme:
+        unconverted = getattr(module, "_keep_in_fp32_modules", None) or ()
+        nbytes.update(_quantised.sizes(module, scheme, unconverted))
+    return Sized(module, nbytes, dtype, bits, scheme is not None)
+
+
+def _dtype(dtype: Any, torch: Any) -> Any:
+    found = dtype
+    if isinstance(dtype, str):
+        name = dtype.strip().lower().removeprefix("torch.")
+        if name == "auto":
+            return None
+        found = vars(torch).get(_DTYPES.get(name, name))
+    if dtype is not None and found not in (
+        torch.float64,
+        *(vars(torch)[n] for n in _DTYPES.values()),
+    ):
+        raise ValueError(
+            f"dtype is {dtype!r}; it must be float64, float32, float16 or bfloat16. For smaller "
+            "weights, pass bits=."
+        )
+    return found
+
+
+def _config(model: Any, model_class: Any) -> tuple[str, Any]:
+    if isinstance(model, str | os.PathLike):
+        name = os.path.expanduser(os.fsdecode(model))
+        return name, _source.config_of(name, model_class)
+    if isinstance(model, need("transformers").PreTrainedConfig):
+        return "", copy.deepcopy(model)
+    raise TypeError(f"model is {model!r}; it must be a module, a folder or a Hugging Face id.")
+
+
+def _checkpoint_scheme(name: str, settings: Any, bits: int | None) -> _quantised.Scheme:
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    scheme = _quantised.of_checkpoint(settings)
+    if scheme and bits not in (None, scheme.bits):
+        raise ValueError(
+            f"bits is {bits}, but {name!r} is already quantised to {scheme.bits}.\nLeave bits out."
+        )
+    if scheme:
+        return scheme
+    if bits:
+        return _quantised.bitsandbytes(bits)._replace(experts=True)
+    raise ValueError(
+        f"{name!r} is quantised by {settings.get('quant_method')!r}, to a width that its config "
+        "doesn't give.\nPass bits= for an estimate."
+    )
+
+
+def _build(name: str, config: Any, model_class: Any, dtype: Any) -> Any:
+    transformers = need("transformers")
+    if model_class is None:
+        if not config.architectures:
+            raise ValueError(
+                f"{name!r} doesn't name its architecture, and the head changes the size.\nPass "
+                "model_class=, such as transformers.AutoModelForCausalLM."
+            )
+        wanted = str(config.architectures[0])
+        model_class = getattr(transformers, wanted, None)
+        if not hasattr(model_class, "_from_config"):
+            raise _source.unknown_model(name, f"the class {wanted!r}", hasattr(config, "auto_map"))
+    # A config may name a kernel on the Hub for these, which would be remote code.
+    options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
+    if hasattr(model_class, "_from_config"):
+        build = model_class._from_config
+    elif hasattr(model_class, "from_config"):
+        build, options["trust_remote_code"] = model_class.from_config, False
+    else:
+        raise TypeError(f"model_class is {model_class!r}; it must be a transformers model class.")
+    try:
+        # accelerate's init_empty_weights would untie the weights.
+        with need("torch").device("meta"):
+            return build(config, **options)
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        KeyError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
+        raise ValueError(
+            f"{model_class.__name__} can't be built from {name!r}: {str(error)[:300]}\nCheck its "
+            "config, or pass another model_class."
+        ) from error
+
+
+def _kept_in_float32(module: Any, dtype: Any, torch: Any) -> list[str]:
+    """The modules that from_pretrained doesn't narrow to `dtype`."""
+    lists = {
+        torch.float16: ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
+        torch.bfloat16: ("_keep_in_fp32_modules_strict",),
+    }
+    return [name for key in lists.get(dtype, ()) for name in getattr(module, key, None) or ()]
+
+
+def _scales(parameter: Any) -> int:
+    """What bitsandbytes keeps beside a weight that it has already quantised."""
+    state = getattr(parameter, "quant_state", None)
+    scales = getattr(state, "absmax", getattr(parameter, "SCB", None))
+    return 0 if scales is None else int(scales.nbytes)
