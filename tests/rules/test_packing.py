@@ -1,0 +1,68 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankmap._records import GIB, MIB
+from rankmap._rules.packing import Offer, Request, allot, fewest, load_of
+from rankmap._rules.shares import CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("layers", "overhead", "rooms", "homes"),
+    [
+        ([1] * 4, 1.5, {"a": 6, "b": 9}, "bbbb"),
+        ([1] * 8, 1.5, {"a": 8, "b": 0, "c": 8, "d": 7}, "aaaacccc"),
+        ([1] * 9, 1.5, {"a": 5, "b": 10}, "bbbbbbaaa"),
+        ([2] * 4, 1.5, {"a": 4, "b": 4, "c": 4}, "abbc"),
+        ([3, 3, 9], 1, {"a": 9, "b": 6}, "bba"),
+        ([1] * 4, 1.5, {"a": 5}, None),
+        ([6], 1.5, {"a": 8, "b": 8}, None),
+        ([4, 4, 4], 1, {"a": 7, "b": 7}, None),
+    ],
+)
+def test_fewest(layers, overhead, rooms, homes):
+    assert fewest(Request(tuple(layers), overhead, ()), rooms) == (homes and list(homes))
+
+
+def request(gib, gpus, **options):
+    offers = tuple(Offer(uuid, 8 * GIB, CONTEXT, 8 * GIB, **options) for uuid in gpus)
+    return Request((GIB // 2,) * (2 * gib), 1, offers)
+
+
+def rooms(*requests):
+    return [homes and {gpu: n // MIB for gpu, n in room.items()} for homes, room in allot(requests)]
+
+
+def test_ranks_get_gpus_of_their_own_where_there_are_enough():
+    assert rooms(*[request(10, "abcd")] * 2) == [{"a": 7552, "b": 7552}, {"c": 7552, "d": 7552}]
+    assert rooms(request(1, "ab"), request(1, "a")) == [{"b": 7552}, {"a": 7552}]
+
+
+def test_ranks_get_the_budgets_shares_where_there_are_not():
+    assert rooms(*[request(1, "ab")] * 4) == [{"a": 3456}, {"b": 3456}] * 2
+    assert rooms(request(1, "a", absent=1)) == [{"a": 3456}]
+
+
+def test_an_exclusive_gpu_is_never_shared():
+    assert rooms(*[request(1, "a", exclusive=True)] * 2) == [{"a": 7552}, None]
+
+
+@given(st.lists(st.integers(0, 9 * GIB), min_size=1, max_size=4), st.data())
+def test_no_gpu_is_over_committed_and_every_layer_has_room(free, data):
+    offers = [Offer(str(n), nbytes, CONTEXT, nbytes) for n, nbytes in enumerate(free)]
+    one = st.builds(
+        Request,
+        st.lists(st.integers(0, GIB), min_size=1, max_size=12).map(tuple),
+        st.floats(1, 2),
+        st.lists(st.sampled_from(offers), unique=True).map(tuple),
+    )
+    requests = data.draw(st.lists(one, min_size=1, max_size=5))
+    spent = Counter()
+    for mine, (homes, room) in zip(requests, allot(requests), strict=True):
+        if homes is not None:
+            assert set(homes) == set(room) <= {offer.uuid for offer in mine.offers}
+            assert all(load <= room[gpu] for gpu, load in load_of(mine.layers, homes).items())
+            spent.update({gpu: nbytes + CONTEXT for gpu, nbytes in room.items()})
+    assert all(spent[offer.uuid] <= offer.free for offer in offers)

@@ -1,0 +1,158 @@
+import numpy
+import pytest
+import sympy
+
+import rankmap
+from rankmap.testing import simulate
+from tests.cluster import on_nodes
+from tests.driver.hardware import GIB, MIB, Card
+
+ASK = """
+    avail = rankmap.nbytes_avail_mapper(comm)
+    assert all(type(n) is int for m in (avail, avail.min, avail.max, avail.sum) for n in m.values())
+    device = rankmap.physical_device(comm)
+    report([device.physical_index, avail["device"] // MIB, avail.sharers["device"]])
+"""
+OWN_MASK = """
+    local_rank = os.environ.get("MPI_LOCALRANKID") or os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]
+    os.environ["CUDA_VISIBLE_DEVICES"] = local_rank
+"""
+
+
+@pytest.mark.any_mpi
+@pytest.mark.parametrize(
+    ("cards", "ranks", "env", "mib"),
+    [
+        ([Card()], 2, {}, 3456),
+        ([Card(), Card()], 2, {"CUDA_VISIBLE_DEVICES": "0"}, 3456),
+        ([Card(16 * GIB)] * 2, 4, {"CUDA_VISIBLE_DEVICES": "0"}, 3456),
+        ([Card(used=8 * GIB)], 2, {}, 0),
+    ],
+    ids=["2 on 8 GiB", "2 on mask 0", "4 on 16 GiB", "full"],
+)
+def test_ranks_on_one_gpu_divide_it(cluster, cards, ranks, env, mib):
+    assert cluster.nvidia(*cards).job(ranks, ASK, env=env) == [[0, mib, ranks]] * ranks
+    assert cluster.log("cuInit") == []
+
+
+@pytest.mark.any_mpi
+def test_with_one_mask_each_every_rank_has_ordinal_0_and_a_whole_gpu(cluster):
+    results = cluster.nvidia(8).job(8, ASK + "    assert device.ordinal == 0", before=OWN_MASK)
+    assert results == [[rank, 7552, 1] for rank in range(8)]
+
+
+@pytest.mark.parametrize("asked", ["comm", "comm.Split(rank // 2)", "None"])
+def test_4_ranks_on_one_gpu_each_allocate_their_whole_share(cluster, asked):
+    code = f"""
+        import torch
+        share = rankmap.nbytes_avail_mapper({asked})["device"]
+        comm.Barrier()
+        device = rankmap.physical_device(comm).to_torch()
+        held = torch.empty(share, dtype=torch.uint8, device=device)
+        comm.Barrier()
+        report([held.numel() // MIB, rankmap.memory().free // MIB])
+        comm.Barrier()
+    """
+    assert cluster.nvidia(1).with_runtime().job(4, code) == [[1408, 560]] * 4
+
+
+def test_a_rank_with_a_context_is_not_charged_for_another(cluster):
+    code = """
+        if rank:
+            rankmap.bind()
+        comm.Barrier()
+        report(rankmap.nbytes_avail_mapper(comm)["device"] // MIB)
+    """
+    assert cluster.nvidia(1).job(2, code) == [(8192 - 500 - 640) // 2] * 2
+
+
+@pytest.mark.parametrize("round_robin", [False, True], ids=["block", "round robin"])
+def test_on_two_nodes_every_gpu_is_used_and_counted_once(cluster, round_robin):
+    code = """
+        avail = rankmap.nbytes_avail_mapper(comm)
+        figures = [m["device"] // MIB for m in (avail.min, avail.max, avail.sum)]
+        report([rankmap.physical_device(comm).uuid, *figures, avail.sum["host"], dict(avail.sharers)])
+    """
+    cluster.nvidia(Card(), Card(used=2 * GIB), nodes=2)
+    results = cluster.job(8, code, launcher=on_nodes(2, 4, round_robin))
+    uuids = [uuid for uuid, *_ in results]
+    assert [uuids.count(uuid) for uuid in set(uuids)] == [2] * 4
+    for _, *figures in results:
+        sharers = {"device": 2, "host": 4, "disk": 4}
+        assert figures == [2432, 3456, 4 * (2432 + 3456), 128 * GIB, sharers]
+
+
+@pytest.mark.any_mpi
+def test_ranks_outside_comm_are_assumed_and_explain_says_so(cluster):
+    code = """
+        budgets = [rankmap.nbytes_avail_mapper(c) for c in (comm, comm.Split(rank // 2), None)]
+        report([[b["device"] // MIB, b["host"] // GIB, "assumed" in b.explain()] for b in budgets])
+    """
+    expected = [[3456, 16, False], [3456, 16, True], [3456, 16, True]]
+    assert cluster.nvidia(2).job(4, code) == [expected] * 4
+
+
+def test_a_named_device_is_shared_with_whoever_names_it(cluster):
+    code = """
+        device = rankmap.visible_devices()[1 if rank < 2 else 0]
+        report([rankmap.nbytes_avail_mapper(c, device=device).sharers["device"] for c in (comm, None)])
+    """
+    assert cluster.nvidia(3).job(3, code) == [[2, 3], [2, 3], [1, 3]]
+
+
+def test_spawned_ranks_are_counted_over_the_merged_communicator(cluster):
+    code = """
+        child = "import rankmap; from mpi4py import MPI; parent = MPI.Comm.Get_parent(); " \\
+            "rankmap.nbytes_avail_mapper(parent.Merge(True)); parent.Barrier()"
+        children = comm.Spawn(sys.executable, ["-c", child], 2)
+        avail = rankmap.nbytes_avail_mapper(children.Merge())
+        children.Barrier()
+        report([avail["device"] // MIB, avail.sharers["device"]])
+    """
+    assert cluster.nvidia(1).job(2, code) == [[1408, 4]] * 2
+
+
+def test_on_the_cpu_device_and_host_are_the_same_bytes(cluster):
+    code = """
+        avail = rankmap.nbytes_avail_mapper(comm, reserve={"device": GIB, "host": GIB})
+        report([avail["device"] // GIB, avail["host"] // GIB, avail.unified])
+    """
+    assert cluster.job(2, code) == [[30, 30, True]] * 2
+
+
+@pytest.mark.parametrize("number", [int, numpy.int64, numpy.uint32, sympy.Integer])
+def test_reserve(number):
+    with simulate("1x8GiB"):
+        avail = rankmap.nbytes_avail_mapper(reserve={"device": number(GIB), "disk": 1 << 90})
+    assert (avail["device"], avail["disk"]) == ((7552 - 1024) * MIB, 0)
+    assert type(avail["device"]) is int
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"reserve": {"gpu": 1}}, ValueError, "unknown key 'gpu'"),
+        ({"reserve": {"host": -1}}, ValueError, r"reserve\['host'\] is -1.*negative"),
+        ({"reserve": {"host": 1.5}}, TypeError, "1.5, a float"),
+        ({"reserve": {"host": sympy.Symbol("n")}}, TypeError, "must be an integer"),
+        ({"reserve": 5}, TypeError, "reserve is 5"),
+        ({"scratch": "/no/such"}, ValueError, "'/no/such'.*No such file"),
+        ({"scratch": __file__}, ValueError, "not a folder"),
+        ({"scratch": 5}, TypeError, "scratch is 5"),
+        ({"device": "cuda:0"}, TypeError, "device is 'cuda:0'"),
+    ],
+)
+def test_wrong_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        rankmap.nbytes_avail_mapper(**arguments)
+
+
+def test_a_budget_is_a_read_only_mapping():
+    with simulate("1x8GiB"):
+        avail = rankmap.nbytes_avail_mapper()
+    assert list(avail) == ["device", "host", "disk"]
+    assert dict(avail) == avail.min == avail.max == avail.sum
+    assert not avail.unified
+    for mapping in (avail, avail.min, avail.sharers):
+        with pytest.raises(TypeError):
+            mapping["device"] = 0
