@@ -1,5 +1,6 @@
 """Starting torch's process group, with no address to set."""
 
+import atexit
 import os
 import socket
 from datetime import timedelta
@@ -45,11 +46,28 @@ def init_torch_distributed(
                 f"{dist.get_rank()} of {dist.get_world_size()}, but in comm it is rank {team.rank} "
                 f"of {team.size}.\nCall torch.distributed.destroy_process_group() first."
             )
-        on_gpu = device.kind != "cpu"
-        local_rank = device.ordinal if on_gpu else _job.locate(team).local_rank or 0
-        numbers = {"RANK": dist.get_rank(), "WORLD_SIZE": dist.get_world_size()}
-        _job.export({name: str(n) for name, n in {**numbers, "LOCAL_RANK": local_rank}.items()})
+        _export(team, device, dist)
     return device
+
+
+def _export(team: _mpi.Team, device: Device, dist: Any) -> None:
+    launch = _job.locate(team)
+    variables = {
+        "RANK": dist.get_rank(),
+        "WORLD_SIZE": dist.get_world_size(),
+        "LOCAL_RANK": launch.local_rank or 0 if device.kind == "cpu" else device.ordinal,
+    }
+    if team.has_comm:
+        variables["LOCAL_WORLD_SIZE"] = len(team.neighbour_objects(None))
+        # On the CPU, accelerate refuses several nodes without this, though it makes no use of it.
+        variables["MASTER_ADDR"] = team.broadcast(_own_address())
+    if (device.kind == "cpu" or device.simulated) and "ACCELERATE_USE_CPU" not in os.environ:
+        variables["ACCELERATE_USE_CPU"] = "true"  # or Accelerator() takes each rank for a lone one
+    _job.export({name: str(value) for name, value in variables.items()})
+
+
+def _own_address() -> str:
+    return _job.launcher_variables().get("MASTER_ADDR") or host_name()
 
 
 def _check_backend(backend: str | None, dist: Any) -> None:
@@ -86,6 +104,9 @@ def _start(team: _mpi.Team, device: Device, backend: str | None, dist: Any) -> N
         )
     team.lowest(())  # torch's own start waits for every rank, so all must have come this far
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    if backend == "gloo":
+        # gloo's threads abort the process if they still hold a tensor when Python shuts down.
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def _store_over_mpi(team: _mpi.Team, one_node: bool, dist: Any) -> Any:
@@ -93,7 +114,7 @@ def _store_over_mpi(team: _mpi.Team, one_node: bool, dist: Any) -> Any:
     if team.rank == 0:
         # The kernel picks the port and it stays open, so two jobs can't take the same one.
         listener = socket.create_server((_LOOPBACK if one_node else "", 0), backlog=4096)
-        host = _LOOPBACK if one_node else os.environ.get("MASTER_ADDR") or host_name()
+        host = _LOOPBACK if one_node else _own_address()
         address = host, listener.getsockname()[1]
         _reach(*address)
         store = dist.TCPStore(

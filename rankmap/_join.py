@@ -55,9 +55,21 @@ def _join(parts: Sequence[Any]) -> Any:
     if isinstance(first, list):
         return list(chain.from_iterable(parts))
     library = sys.modules[_library_of(first)]
+    if library.__name__ == "cupy" and len({(part.shape[1:], part.dtype) for part in parts}) == 1:
+        return _copied_together(parts, library)
     if hasattr(library, "ma") and any(map(library.ma.isMaskedArray, parts)):
         library = library.ma  # the plain function would drop the masks
     return library.concatenate(list(parts))
+
+
+def _copied_together(parts: Sequence[Any], cupy: Any) -> Any:
+    """cupy.concatenate would compile and load a kernel, just when memory is tightest."""
+    joined = cupy.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
+    start = 0
+    for part in parts:
+        cupy.copyto(joined[start : start + len(part)], part)
+        start += len(part)
+    return joined
 
 
 def _library_of(result: Any) -> str:

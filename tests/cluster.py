@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -124,7 +125,6 @@ class Cluster:
             "STANDIN_ROOT": str(folder / "root"),
             "LD_PRELOAD": str(libraries / "sysroot/libsysroot.so"),
         }
-        self._jobs = 0
         self.files(host_files())
 
     def files(self, files):
@@ -185,9 +185,7 @@ class Cluster:
 
     def script(self, code, before=""):
         """Write a program that has `report`, `failure` and `rank`."""
-        self._jobs += 1
-        folder = self.folder / f"job{self._jobs}"
-        folder.mkdir()
+        folder = Path(tempfile.mkdtemp(prefix="job", dir=self.folder))
         program = folder / "program.py"
         program.write_text(PRELUDE.format(folder=str(folder)) + before + textwrap.dedent(code))
         return program

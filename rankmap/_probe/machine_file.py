@@ -36,9 +36,10 @@ def load(machine: str | os.PathLike[str]) -> Recording:
     path = os.fspath(machine)
     try:
         # Without O_NONBLOCK, opening a named pipe that has no writer would wait for ever.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        os.set_blocking(descriptor, True)
-        with open(descriptor, "rb") as file:
+        with open(
+            path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
+        ) as file:
+            os.set_blocking(file.fileno(), True)
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ValueError(

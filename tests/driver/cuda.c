@@ -119,9 +119,7 @@ static int64_t context_bytes(void) { return atoll(option("context_mib", "500")) 
 int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
     DEVICE(ordinal);
     if (!retained[ordinal]) {
-        int pid;
-        uint64_t bytes;
-        if (gpu->exclusive && holders(visible[ordinal], &pid, &bytes, 1)) return UNAVAILABLE;
+        if (gpu->exclusive && !claim(visible[ordinal])) return UNAVAILABLE;
         if (!charge(visible[ordinal], context_bytes())) return OUT_OF_MEMORY;
         note("context", visible[ordinal]);
     }

@@ -65,6 +65,32 @@ def host_files(available=64 * GIB):
     return {"/proc/meminfo": meminfo, "/proc/self/cgroup": ""}
 
 
+def cgroup_files(version, member, groups, root="/"):
+    """A process in `member`. `groups` maps folders to GiB: the limit, the usage and the cache."""
+    mount = "/sys/fs/cgroup/memory" if version == 1 else "/sys/fs/cgroup"
+    kind = "cgroup cgroup rw,memory" if version == 1 else "cgroup2 cgroup2 rw"
+    files = {
+        "/proc/self/cgroup": f"4:memory:/{member}\n0::/" if version == 1 else f"0::/{member}",
+        "/proc/self/mountinfo": f"30 20 0:99 {root} {mount} rw shared:4 - {kind}",
+    }
+    for folder, (limit, usage, *cache) in ({"": (None, 0)} | groups).items():
+        half = sum(cache) * GIB // 2
+        stat = {"active_file": half, "inactive_file": half, "shmem": GIB}
+        if version == 1:
+            figures = {"limit_in_bytes": limit * GIB if limit else 2**63 - 4096}
+            figures["usage_in_bytes"] = usage * GIB
+            stat = {"inactive_file": 0} | {f"total_{name}": n for name, n in stat.items()}
+        else:
+            figures = {
+                "max": limit * GIB if limit else "max",
+                "high": "max",
+                "current": usage * GIB,
+            }
+        figures["stat"] = "\n".join(f"{name} {nbytes}" for name, nbytes in stat.items())
+        files |= {f"{mount}/{folder}/memory.{name}": value for name, value in figures.items()}
+    return files
+
+
 @dataclass
 class AmdGpu:
     unique_id: int

@@ -77,6 +77,12 @@ uint64_t free_bytes(int gpu) {
     return left;
 }
 
+int claim(int gpu) {
+    char name[32];
+    snprintf(name, sizeof name, "claim%d", gpu);
+    return !lockf(open(path(name), O_RDWR | O_CREAT, 0666), F_TLOCK, 0);
+}
+
 int charge(int gpu, int64_t bytes) {
     int lock = open(path("ledger"), O_RDWR), i = 0;
     flock(lock, LOCK_EX);

@@ -25,4 +25,5 @@ HIDDEN const char *option(const char *name, const char *otherwise);
 HIDDEN void note(const char *call, int gpu);
 HIDDEN uint64_t free_bytes(int gpu);
 HIDDEN int charge(int gpu, int64_t bytes); /* false if it doesn't fit */
+HIDDEN int claim(int gpu); /* false if another live process has claimed it */
 HIDDEN int holders(int gpu, int *pids, uint64_t *bytes, int most);

@@ -54,6 +54,12 @@ int cudaDeviceGetAttribute(int *value, int attribute, int ordinal) {
     return fail(cuDeviceGetAttribute(value, attribute, ordinal));
 }
 
+int cuDeviceGetPCIBusId(char *text, int size, int ordinal);
+int cudaDeviceGetPCIBusId(char *text, int size, int ordinal) {
+    TRY(cuInit(0));
+    return fail(cuDeviceGetPCIBusId(text, size, ordinal));
+}
+
 int cuMemGetInfo_v2(size_t *free, size_t *total);
 int cudaMemGetInfo(size_t *free, size_t *total) { TRY(enter()); return cuMemGetInfo_v2(free, total); }
 int cudaMalloc(void **pointer, size_t bytes) {

@@ -1,0 +1,179 @@
+import socket
+import weakref
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rankmap
+from rankmap import DoesNotFitError, max_batch_size
+from rankmap.testing import simulate
+from tests.driver.hardware import GIB, Card
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_gpu():
+    with simulate("0x8GiB"):
+        yield
+
+
+def limited(limit, tried):
+    def trial(size):
+        tried.append(size)
+        if size > limit:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
+
+    return trial
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 4096), st.integers(1, 10_000), st.integers(1, 10_000))
+def test_the_result_ran_and_is_near_the_limit(limit, start, max_size):
+    tried = []
+    found = max_batch_size(limited(limit, tried), start=start, max_size=max_size)
+    assert 0.95 * min(limit, max_size) <= found <= limit
+    assert found in tried
+    assert max(tried) <= max_size
+    assert len(set(tried)) == len(tried)
+    assert limit < max_size or tried[-1] == found == max_size
+
+
+def test_a_failed_trials_objects_are_released_even_if_its_error_is_kept():
+    class Tensor:
+        pass
+
+    alive, errors = weakref.WeakSet(), []
+
+    def trial(size):
+        assert not alive
+        tensor = Tensor()
+        tensor.cycle = tensor
+        alive.add(tensor)
+        try:
+            limited(5, [])(size)
+        except RuntimeError as error:
+            errors.append(KeyError("wrapped"))
+            raise errors[-1] from error
+
+    assert max_batch_size(trial, max_size=64) == 5
+    assert len(errors) == 2
+
+
+def test_the_error_that_the_caller_is_handling_keeps_its_traceback():
+    try:
+        raise MemoryError
+    except MemoryError as error:
+        assert max_batch_size(limited(2, []), max_size=4) == 2
+        assert error.__traceback__
+
+
+def test_size_1_fails():
+    with pytest.raises(DoesNotFitError, match=r"A batch of 1 doesn't fit.*CUBLAS") as caught:
+        max_batch_size(limited(0, []), start=4, max_size=8)
+    assert rankmap.is_oom(caught.value.__cause__)
+
+
+@pytest.mark.parametrize("error", [KeyError("x"), KeyboardInterrupt(), SystemExit(3)])
+def test_other_errors_pass_through(error):
+    def trial(size):
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        max_batch_size(trial, max_size=8)
+    assert caught.value is error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({}, ValueError, "max_size is required on the CPU"),
+        ({"max_size": 0}, ValueError, "max_size is 0"),
+        ({"start": 0, "max_size": 1}, ValueError, "start is 0"),
+        ({"max_size": 1.5}, TypeError, "max_size is 1.5"),
+        ({"trial": 5}, TypeError, "trial is 5"),
+    ],
+)
+def test_wrong_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        max_batch_size(**{"trial": print, **arguments})
+
+
+def test_a_trial_that_ignores_its_size_does_not_double_for_ever():
+    with simulate("1x8GiB"), pytest.raises(ValueError, match="can't be using its size"):
+        max_batch_size(lambda size: None)
+
+
+@pytest.mark.any_mpi
+def test_when_one_rank_runs_out_all_shrink_and_other_faults_reach_all(cluster):
+    code = """
+        def on_rank_1(error, above):
+            def trial(size):
+                if rank == 1 and size > above:
+                    raise error
+            return trial
+
+        search = rankmap.max_batch_size
+        report([
+            search(on_rank_1(MemoryError(), 12), comm, max_size=100),
+            *(failure(search, on_rank_1(error, 2), comm, max_size=100)
+              for error in (KeyError("x"), KeyboardInterrupt(), SystemExit(3))),
+            failure(search, on_rank_1(MemoryError("full"), 0), comm, max_size=100),
+            failure(search, print, comm, start=rank + 1, max_size=9),
+            failure(search, print, comm, max_size=rank + 1),
+        ])
+    """
+    host = socket.gethostname()
+    first, second = cluster.job(2, code)
+    assert first[0] == second[0] == 12
+    assert second[1:4] == ["KeyError: 'x'", "KeyboardInterrupt: ", "SystemExit: 3"]
+    told = f"RankFailedError: rank 1 on {host} failed in max_batch_size: "
+    assert first[1:4] == [told + error for error in second[1:4]]
+    assert first[4:] == second[4:]
+    assert first[4].startswith(f"DoesNotFitError: A batch of 1 doesn't fit on rank 1 on {host}")
+    assert first[5].startswith("ValueError: The ranks must pass the same start")
+    assert first[6].startswith("ValueError: The ranks must pass the same max_size")
+
+
+TORCH_SEARCH = """
+    import torch
+    rankmap.bind(comm)
+    torch.cuda.set_per_process_memory_fraction({fraction})
+    def trial(size):
+        assert torch.cuda.memory_reserved() == 0, "the last trial's memory is still held"
+        half = torch.empty(size * 64 * MIB, dtype=torch.uint8, device="cuda")
+        cycle = [half]
+        cycle.append(cycle)
+        return torch.empty_like(half)
+
+    found = rankmap.max_batch_size(trial, comm)
+    held = trial(found)
+    comm.Barrier()
+    report([found / 8, torch.cuda.get_per_process_memory_fraction()])
+"""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fraction", "gib"), [(1, 1.0, 79.5), (2, 0.9, 39.5), (2, 0.25, 20)]
+)
+def test_ranks_on_one_80_gib_gpu_are_held_to_their_shares(cluster, ranks, fraction, gib):
+    cluster.nvidia(Card(80 * GIB)).with_runtime()
+    for found, after in cluster.job(ranks, TORCH_SEARCH.format(fraction=fraction)):
+        assert 0.95 * gib <= found <= gib
+        assert after == fraction
+
+
+def test_a_broken_device_raises_the_first_error_and_does_not_shrink(cluster):
+    code = """
+        import ctypes, torch
+        torch.empty(1, device="cuda:1")
+        tried = []
+        def trial(size):
+            tried.append(size)
+            ctypes.CDLL("libcuda.so.1").standin_break_context()
+            raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+        search = failure(rankmap.max_batch_size, trial, start=8)
+        report([search, failure(rankmap.AutoBatch().map, trial, [1, 2]), tried])
+    """
+    first = "RuntimeError: CUBLAS_STATUS_ALLOC_FAILED"
+    assert cluster.nvidia(2).with_runtime().python(code) == [first, first, [8, [1, 2]]]
+    assert [gpu for _, gpu in cluster.log("context")] == [1]

@@ -1,0 +1,222 @@
+import os
+
+import pytest
+
+import rankmap
+from rankmap.testing import simulate
+from tests.driver.hardware import GIB, AmdGpu, Card, uuid_of
+
+CORES = sorted(os.sched_getaffinity(0))[:2]
+CROSSED = Card(cpus=(CORES[-1],)), Card(cpus=(CORES[0],))
+
+
+def contexts(cluster):
+    return sorted(gpu for _, gpu in cluster.log("context"))
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["import torch; rankmap.bind()", "rankmap.bind(); import torch"],
+    ids=["torch first", "bind first"],
+)
+def test_before_mpi_init_with_one_context_on_the_ranks_own_gpu(cluster, before):
+    code = """
+        tensor = torch.empty(1, device="cuda")
+        uuid = torch.cuda.get_device_properties(tensor.device).uuid
+        report([f"GPU-{uuid}", tensor.device == rankmap.physical_device(comm).to_torch()])
+    """
+    cluster.nvidia(4).with_runtime()
+    results = cluster.job(2, code, before=before, env={"CUDA_VISIBLE_DEVICES": "3,1"})
+    assert results == [[uuid_of(3), True], [uuid_of(1), True]]
+    assert contexts(cluster) == [1, 3]
+
+
+@pytest.mark.any_mpi
+def test_afterwards_every_query_speaks_of_the_bound_device(cluster):
+    code = """
+        def look():
+            sharers = [rankmap.nbytes_avail_mapper(c).sharers["device"] for c in (comm, None)]
+            index = rankmap.physical_device(comm).physical_index
+            return [index, rankmap.memory().total // GIB, *sharers]
+
+        first = rankmap.bind(comm, policy="block")
+        assert rankmap.bind(comm) == rankmap.bind(comm, device=first) == first
+        seen = look()
+        rankmap.bind(comm, device=rankmap.visible_devices()[1])
+        report([seen, look()])
+    """
+    results = cluster.nvidia(Card(), Card(16 * GIB)).job(4, code)
+    assert [seen for seen, _ in results] == [[0, 8, 2, 2]] * 2 + [[1, 16, 2, 2]] * 2
+    assert all(moved[:3] == [1, 16, 4] for _, moved in results)
+
+
+@pytest.mark.parametrize(("isolate", "in_thread"), [(False, 0), (True, 1)])
+def test_a_new_thread_and_a_child(cluster, isolate, in_thread):
+    code = f"""
+        import subprocess, torch
+        from concurrent.futures import ThreadPoolExecutor
+        early = rankmap.visible_devices()[1]
+        device = rankmap.bind(device=early, isolate={isolate})
+        def uuid():
+            return "GPU-" + str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+        assert uuid() == device.uuid
+        assert early.to_torch() == device.to_torch() == torch.empty(1, device="cuda").device
+        ask = "import rankmap; print(rankmap.physical_device().uuid, end='')"
+        child = subprocess.check_output([sys.executable, "-c", ask], text=True)
+        report([ThreadPoolExecutor().submit(uuid).result(), child, device.ordinal])
+    """
+    seen = cluster.nvidia(2).with_runtime().python(code)
+    assert seen == [uuid_of(in_thread), uuid_of(in_thread), 0 if isolate else 1]
+
+
+def test_after_isolate_sharers_are_counted_from_the_wider_mask(cluster):
+    code = "report(rankmap.nbytes_avail_mapper().sharers['device'])"
+    assert cluster.nvidia(2).job(3, code, before="rankmap.bind(isolate=True)") == [2, 1, 2]
+
+
+def test_a_rank_that_passes_its_cap_fails_and_its_neighbour_does_not(cluster):
+    code = """
+        import torch
+        rankmap.bind(comm, limit_memory=True)
+        share = rankmap.nbytes_avail_mapper(comm)["device"]
+        held = []
+        def take(nbytes):
+            return failure(lambda: held.append(torch.empty(nbytes, dtype=torch.uint8, device="cuda")))
+        greedy = take(share + 2 * MIB) if rank == 0 else ""
+        comm.Barrier()
+        report([share // MIB, greedy[:16], take(share)])
+        comm.Barrier()
+    """
+    results = cluster.nvidia(1).with_runtime().job(2, code)
+    assert results == [[3596, "OutOfMemoryError", "no error"], [3596, "", "no error"]]
+
+
+@pytest.mark.parametrize(
+    ("cards", "pinned", "gpus", "reason"),
+    [
+        (CROSSED, True, [1, 0], "the nearest"),
+        ([CROSSED[0]] * 2, True, [0, 1], "the nearest"),
+        ([2], True, [0, 1], "because the GPUs' CPU affinity is unknown"),
+        (CROSSED, False, [0, 1], "cyclic, not nearest"),
+    ],
+    ids=["crossed", "even load", "unknown", "unpinned"],
+)
+def test_nearest(cluster, cards, pinned, gpus, reason):
+    code = f"""
+        os.sched_setaffinity(0, [{CORES}[rank]] if {pinned} else range(os.cpu_count()))
+        device = rankmap.bind(comm, policy="nearest")
+        report([device.physical_index, device.reason])
+    """
+    indexes, reasons = zip(*cluster.nvidia(*cards).job(2, code), strict=True)
+    assert list(indexes) == gpus
+    assert all(reason in each for each in reasons)
+
+
+@pytest.mark.parametrize(
+    ("cards", "given", "cores"),
+    [
+        (CROSSED, "CORES", [[CORES[-1]], [CORES[0]]]),
+        ([Card(cpus=CORES)], "CORES", [[CORES[0]], [CORES[-1]]]),
+        (CROSSED, "[CORES[rank]]", [[CORES[0]], [CORES[-1]]]),
+    ],
+    ids=["near", "split", "within what was given"],
+)
+def test_pin_cpus(cluster, cards, given, cores):
+    code = f"""
+        CORES = {CORES}
+        os.sched_setaffinity(0, {given})
+        rankmap.bind(comm, pin_cpus=True)
+        report(sorted(os.sched_getaffinity(0)))
+    """
+    assert cluster.nvidia(*cards).job(2, code) == cores
+
+
+def test_rocm(cluster):
+    code = """
+        import ctypes
+        device = rankmap.bind(comm, isolate=bool(rank))
+        current = ctypes.c_int()
+        ctypes.CDLL("libamdhip64.so").hipGetDevice(ctypes.byref(current))
+        late = failure(rankmap.bind, isolate=True)[:9]
+        report([device.physical_index, current.value, os.environ.get("ROCR_VISIBLE_DEVICES"), late])
+    """
+    cluster.amd(*(AmdGpu(n + 1, n) for n in range(3)))
+    results = cluster.job(2, code, env={"HIP_VISIBLE_DEVICES": "2,1"})
+    assert results == [[2, 0, None, "BindError"], [1, 0, "1", "no error"]]
+    assert contexts(cluster) == [1, 2]
+
+
+FAILED_BIND = """
+    before = dict(os.environ), os.sched_getaffinity(0)
+    error = failure(rankmap.bind, comm, isolate=True, pin_cpus=True)
+    assert (dict(os.environ), os.sched_getaffinity(0)) == before
+    report(error)
+    comm.Barrier()
+"""
+
+
+@pytest.mark.any_mpi
+@pytest.mark.parametrize(
+    ("second", "before", "cause"),
+    [
+        (Card(used=8 * GIB), "", "too full for a context"),
+        (Card(), "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)", "CUDA has started"),
+    ],
+    ids=["full", "late isolate"],
+)
+def test_a_failed_bind_changes_nothing_and_raises_everywhere(cluster, second, before, cause):
+    code = f"\n    if rank: exec({before!r}){FAILED_BIND}"
+    first, culprit = cluster.nvidia(CROSSED[0], second).job(2, code)
+    assert culprit.startswith("BindError")
+    assert cause in culprit
+    assert first.startswith("RankFailedError: rank 1 on")
+
+
+def test_an_exclusive_gpu_that_is_taken(cluster):
+    errors = sorted(cluster.nvidia(Card(exclusive=True)).job(2, FAILED_BIND))
+    assert [error.partition(":")[0] for error in errors] == ["BindError", "RankFailedError"]
+    assert all("exclusive mode" in error for error in errors)
+
+
+@pytest.mark.parametrize(
+    ("fault", "before", "cause"),
+    [
+        ({"runtime_disagrees": 1}, "import torch", "torch's device 0 has UUID"),
+        # This is all that tells a CPU-only build from the CUDA one.
+        ({}, "import torch; torch.version.cuda = None", "torch is a CPU-only build"),
+    ],
+    ids=["another UUID", "CPU-only"],
+)
+def test_a_torch_that_cannot_follow(cluster, fault, before, cause):
+    (error,) = cluster.nvidia(2, **fault).with_runtime().job(1, FAILED_BIND, before=before)
+    assert error.startswith("BindError")
+    assert cause in error
+
+
+def test_ranks_must_agree_on_the_policy(cluster):
+    code = "report(failure(rankmap.bind, comm, policy=['block', 'nearest'][rank]))"
+    assert all("must pass the same policy" in error for error in cluster.nvidia(1).job(2, code))
+
+
+def test_on_the_cpu_it_does_nothing():
+    before = dict(os.environ), os.sched_getaffinity(0)
+    with simulate("0x8GiB"):
+        assert rankmap.bind(isolate=True, limit_memory=True, pin_cpus=True).kind == "cpu"
+        with pytest.raises(rankmap.NoDeviceError, match="A GPU is required"):
+            rankmap.bind(require_gpu=True)
+    assert (dict(os.environ), os.sched_getaffinity(0)) == before
+
+
+def test_a_late_option_warns():
+    with simulate("2x8GiB"):
+        rankmap.bind()
+        with pytest.warns(RuntimeWarning, match="already bound, so pin_cpus has no effect"):
+            rankmap.bind(pin_cpus=True)
+
+
+@pytest.mark.parametrize(
+    ("policy", "cause"), [("best", "policy is 'best'"), ("nearest", "needs comm")]
+)
+def test_wrong_policies(policy, cause):
+    with pytest.raises(ValueError, match=cause):
+        rankmap.bind(policy=policy)

@@ -1,0 +1,150 @@
+"""The labels here are model-labelled: true if a smaller batch can cure the error."""
+
+import builtins
+import errno
+import sys
+
+import numpy
+import pytest
+
+from rankmap import is_oom
+
+ASYNC = "\nCUDA kernel errors might be asynchronously reported at some other API call."
+DEBUG_HINT = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+
+# Each row is a class's name, its base, and the part of its message that a library fixes.
+CURABLE = [
+    ("OutOfMemoryError", RuntimeError, "CUDA out of memory. Tried to allocate 3.00 GiB."),
+    ("OutOfMemoryError", RuntimeError, "HIP out of memory. Tried to allocate 1.00 GiB."),
+    ("OutOfMemoryError", RuntimeError, "Allocation on device "),
+    ("AcceleratorError", RuntimeError, f"CUDA error: out of memory{ASYNC}{DEBUG_HINT}"),
+    ("RuntimeError", None, "XPU out of memory. Tried to allocate 4.00 GiB."),
+    ("RuntimeError", None, "Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)"),
+    ("RuntimeError", None, "MPS backend out of memory (MPS allocated: 5.00 GB)"),
+    ("RuntimeError", None, "Invalid buffer size: 30.00 GB"),
+    ("RuntimeError", None, "DefaultCPUAllocator: can't allocate memory: you tried to allocate 9"),
+    ("RuntimeError", None, "DefaultCPUAllocator: not enough memory: you tried to allocate 9"),
+    (
+        "RuntimeError",
+        None,
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"',
+    ),
+    ("RuntimeError", None, "Allocation on device 0 would exceed allowed memory."),
+    ("RuntimeError", None, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(h)`"),
+    ("RuntimeError", None, "CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"),
+    ("RuntimeError", None, "cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+    ("RuntimeError", None, "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    ("RuntimeError", None, "Unable to find a valid cuDNN algorithm to run convolution"),
+    ("RuntimeError", None, "cusolver error: CUSOLVER_STATUS_ALLOC_FAILED"),
+    ("RuntimeError", None, "HIPBLAS_STATUS_ALLOC_FAILED when calling `hipblasCreate(handle)`"),
+    ("RuntimeError", None, "miopenStatusAllocFailed"),
+    ("RuntimeError", None, "rocblas_status_memory_error"),
+    ("RuntimeError", None, "HIPFFT_ALLOC_FAILED"),
+    ("RuntimeError", None, "hipErrorOutOfMemory"),
+    ("RuntimeError", None, "std::bad_alloc"),
+    ("BackendCompilerFailed", RuntimeError, "raised:\nOutOfMemoryError: CUDA out of memory."),
+    ("DistBackendError", RuntimeError, "ncclUnhandledCudaError: Cuda failure 2 'out of memory'"),
+    ("OutOfMemoryError", MemoryError, "Out of memory allocating 1,024 bytes"),
+    ("CUDARuntimeError", RuntimeError, "cudaErrorMemoryAllocation: out of memory"),
+    ("CuFFTError", RuntimeError, "CUFFT_ALLOC_FAILED"),
+    ("CuSparseError", RuntimeError, "CUSPARSE_STATUS_INSUFFICIENT_RESOURCES"),
+    ("CURANDError", RuntimeError, "CURAND_STATUS_ALLOCATION_FAILED"),
+    ("CudaAPIError", Exception, "[2] Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY"),
+    ("MemoryError", Exception, "cuMemAlloc failed: out of memory"),
+    ("MemoryError", None, "std::bad_alloc: Maximum pool size exceeded"),
+    ("XlaRuntimeError", RuntimeError, "RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes."),
+    ("ValueError", None, "RESOURCE_EXHAUSTED: Failed to allocate request for 1.00GiB"),
+    ("ResourceExhaustedError", Exception, "OOM when allocating tensor with shape[8,8]"),
+    ("ResourceExhaustedError", Exception, "failed to allocate memory [Op:AddV2]"),
+    ("InternalError", Exception, "Dst tensor is not initialized."),
+    ("RuntimeException", Exception, "Failed to allocate memory for requested buffer of size 8"),
+    ("Fail", Exception, "Available memory of 4 is smaller than requested bytes of 8"),
+]
+INCURABLE = [
+    ("RuntimeError", None, f"CUDA error: an illegal memory access was encountered{ASYNC}"),
+    ("RuntimeError", None, f"CUDA error: device-side assert triggered{DEBUG_HINT}"),
+    ("RuntimeError", None, "CUDA error: too many resources requested for launch"),
+    ("RuntimeError", None, "CUDA error: invalid device ordinal"),
+    ("RuntimeError", None, "HIP error: no kernel image is available for execution on the device"),
+    ("RuntimeError", None, "shape '[2, 3]' is invalid for input of size 7"),
+    ("RuntimeError", None, "Bus error. The workers are out of shared memory."),
+    ("RuntimeError", None, "CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasSgemm(handle)`"),
+    ("RuntimeError", None, "Unexpected error from cudaGetDeviceCount(). Error 2: out of memory"),
+    ("RuntimeError", None, "no room for zoom in bloom"),
+    ("DistBackendError", RuntimeError, "ncclUnhandledCudaError: Cuda failure 1 'invalid argument'"),
+    ("OutOfResources", Exception, "out of resource: shared memory, Required: 9, Hardware limit: 8"),
+    ("MemoryError", None, "std::bad_alloc: cudaErrorIllegalAddress"),
+    ("OutOfMemoryError", RuntimeError, "CUDA error: unspecified launch failure"),
+    ("CudaSupportError", ImportError, "Call to cuInit results in CUDA_ERROR_OUT_OF_MEMORY (2)"),
+    ("ResourceExhaustedError", Exception, "checkpoint.tmp; No space left on device"),
+    ("NVMLError_NoPermission", Exception, "Insufficient Permissions"),
+    ("IndexError", None, "index out of range in self"),
+    ("KeyError", None, "CUDA out of memory"),
+    ("ValueError", None, "'out of memory' is not a valid mode"),
+    ("FileNotFoundError", None, "out_of_memory.log"),
+]
+
+
+def make(name, base, message):
+    return (type(name, (base,), {}) if base else getattr(builtins, name))(message)
+
+
+def raised(function, *arguments):
+    with pytest.raises(BaseException) as caught:
+        function(*arguments)
+    return caught.value
+
+
+@pytest.mark.parametrize("row", CURABLE, ids=lambda row: row[2][:40])
+def test_curable(row):
+    assert is_oom(make(*row)) is True
+
+
+@pytest.mark.parametrize("row", INCURABLE, ids=lambda row: row[2][:40])
+def test_incurable(row):
+    assert is_oom(make(*row)) is False
+
+
+def test_true_errors_of_the_host():
+    import torch
+
+    assert is_oom(raised(numpy.empty, 1 << 57))
+    assert is_oom(raised(numpy.empty, (1 << 40, 1 << 40)))
+    assert is_oom(raised(torch.empty, 1 << 57))
+    assert is_oom(OSError(errno.ENOMEM, "whatever the locale says"))
+    assert not is_oom(raised(numpy.empty, -1))
+
+
+def chained(error, cause=None, context=None):
+    error.__cause__, error.__context__ = cause, context
+    return error
+
+
+def test_causes_count_and_contexts_do_not():
+    assert is_oom(chained(KeyError(), chained(RuntimeError("step failed"), MemoryError())))
+    assert not is_oom(chained(KeyError(), context=MemoryError()))
+    assert not is_oom(chained(MemoryError(), RuntimeError("device-side assert triggered")))
+    assert not is_oom(chained(KeyboardInterrupt(), MemoryError()))
+    during = "During handling of the above exception, another exception occurred:"
+    assert not is_oom(RuntimeError(f"In a worker: CUDA out of memory\n{during}\nKeyError: 3"))
+
+
+def test_groups():
+    if sys.version_info >= (3, 11):
+        group = builtins.BaseExceptionGroup
+    else:
+        from exceptiongroup import BaseExceptionGroup as group
+    assert is_oom(group("tasks", [KeyError(), group("inner", [MemoryError()])]))
+    assert not is_oom(group("tasks", [KeyError()]))
+    assert not is_oom(group("tasks", [MemoryError(), OSError(28, "No space left on device")]))
+
+
+def test_errors_that_loop_or_cannot_be_printed():
+    error = RuntimeError()
+    assert not is_oom(chained(error, chained(KeyError(), error)))
+    assert is_oom(type("Broken", (MemoryError,), {"__str__": lambda self: 1 / 0})())
+
+
+def test_a_message_is_not_an_error():
+    with pytest.raises(TypeError, match="error is 'out of memory'"):
+        is_oom("out of memory")

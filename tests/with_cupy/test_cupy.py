@@ -1,0 +1,120 @@
+"""Real CuPy on the stand-in driver. It can allocate and copy there, but can't run kernels."""
+
+import sys
+
+import pytest
+
+from tests.cluster import ROOT
+from tests.driver.hardware import GIB, Card
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["import cupy; rankmap.bind()", "rankmap.bind(); import cupy"],
+    ids=["cupy first", "bind first"],
+)
+def test_one_context_on_the_ranks_own_gpu(cluster, before):
+    code = """
+        array = cupy.empty(8)
+        assert array.device == rankmap.physical_device(comm).to_cupy()
+        report(array.device.pci_bus_id)
+    """
+    cluster.nvidia(4).with_runtime()
+    results = cluster.job(2, code, before=before, env={"CUDA_VISIBLE_DEVICES": "3,1"})
+    assert results == ["0000:1D:00.0", "0000:1B:00.0"]
+    assert sorted(gpu for _, gpu in cluster.log("context")) == [1, 3]
+
+
+@pytest.mark.parametrize(("isolate", "in_thread"), [(False, "1A"), (True, "1B")])
+def test_a_new_thread(cluster, isolate, in_thread):
+    code = f"""
+        import cupy
+        from concurrent.futures import ThreadPoolExecutor
+        early = rankmap.visible_devices()[1]
+        rankmap.bind(device=early, isolate={isolate})
+        thread = ThreadPoolExecutor().submit(lambda: cupy.cuda.Device().pci_bus_id)
+        report([early.to_cupy().pci_bus_id, thread.result()])
+    """
+    assert cluster.nvidia(2).with_runtime().python(code) == [
+        "0000:1B:00.0",
+        f"0000:{in_thread}:00.0",
+    ]
+
+
+def test_cached_from_any_thread_opens_no_other_context(cluster):
+    code = """
+        import cupy
+        from concurrent.futures import ThreadPoolExecutor
+        first = rankmap.memory().cached
+        rankmap.bind(device=rankmap.visible_devices()[1])
+        cupy.empty(GIB, "uint8")
+        in_thread = ThreadPoolExecutor().submit(rankmap.memory).result()
+        report([first, rankmap.memory().cached, in_thread.cached, in_thread.free // MIB])
+    """
+    assert cluster.nvidia(2).with_runtime().python(code) == [0, GIB, GIB, 6668]
+    assert [gpu for _, gpu in cluster.log("context")] == [1]
+
+
+def test_a_rank_that_passes_its_cap_fails_and_its_neighbour_does_not(cluster):
+    code = """
+        import cupy
+        rankmap.bind(comm, limit_memory=True)
+        share = rankmap.nbytes_avail_mapper(comm)["device"]
+        greedy = failure(cupy.empty, share + 2 * MIB, "uint8") if rank == 0 else ""
+        comm.Barrier()
+        held = cupy.empty(share, "uint8")
+        comm.Barrier()
+        report([held.nbytes // MIB, greedy[:16]])
+    """
+    assert cluster.nvidia(1).with_runtime().job(2, code) == [[3596, "OutOfMemoryError"], [3596, ""]]
+
+
+def test_cupy_on_another_uuid(cluster):
+    cluster.nvidia(2, runtime_disagrees=1).with_runtime()
+    error = cluster.python("import cupy; report(failure(rankmap.bind))")
+    assert error.startswith("BindError: cupy's device 0 has UUID")
+
+
+def test_two_ranks_search_within_their_shares(cluster):
+    code = """
+        import cupy
+        rankmap.bind(comm)
+        pool = cupy.get_default_memory_pool()
+        def trial(size):
+            assert pool.total_bytes() == 0, "the last trial's memory is still held"
+            half = cupy.empty(size * 64 * MIB, "uint8")
+            cupy.empty_like(half)
+        report([rankmap.max_batch_size(trial, comm) / 8, pool.get_limit()])
+    """
+    for found, limit in cluster.nvidia(Card(80 * GIB)).with_runtime().job(2, code):
+        assert 0.95 * 39.5 <= found <= 39.5
+        assert limit == 0
+
+
+def test_autobatch_slices_and_joins_cupy_arrays(cluster):
+    code = """
+        import cupy, numpy
+        def function(items):
+            cupy.empty(len(items) * 32 * MIB, "uint8")
+            return items
+        batch = rankmap.AutoBatch()
+        joined = batch.map(function, cupy.asarray(numpy.arange(1500)))
+        report([type(joined).__module__, joined.get().tolist(), batch.size])
+    """
+    library, items, size = cluster.nvidia(1).with_runtime().python(code)
+    assert (library, items) == ("cupy", list(range(1500)))
+    assert 0.9 * 7692 / 32 <= size <= 7692 / 32
+
+
+def test_check_allocate(cluster):
+    done = cluster.nvidia(1).with_runtime().check("--allocate", ranks=2)
+    assert done.returncode == 0
+    assert done.stdout.startswith("2 ranks")
+    assert "every GPU share allocated" in done.stdout
+
+
+def test_gpu_check(cluster):
+    script = ROOT / "scripts/gpu-check"
+    done = cluster.nvidia(2).with_runtime().command(sys.executable, script, "--no-kernels")
+    assert done.returncode == 0, done.stdout
+    assert "ok    identity (cupy)" in done.stdout
