@@ -57,6 +57,7 @@ def bind(
                 if "limit_memory" in options and not machine.simulated:
                     _limit(choice, share, undo)
             bound = Device(choice, machine.simulated)
+            team.lowest(())  # inside another collective call, the block's end casts no vote
         undo.pop_all()
     return bound
 

@@ -36,8 +36,7 @@ def init_torch_distributed(
 
         _check_backend(backend, dist)
         team.require_same(backend=backend, state_of_the_process_group=dist.is_initialized())
-    device = bind(comm)
-    with team.call("init_torch_distributed"):
+        device = bind(comm)
         if not dist.is_initialized():
             _start(team, device, backend, dist)
         elif team.has_comm and (dist.get_rank(), dist.get_world_size()) != (team.rank, team.size):

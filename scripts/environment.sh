@@ -14,3 +14,11 @@ environment() {
         echo "$wanted" > "$folder/installed"
     fi
 }
+
+test_environment() {
+    if ! command -v "${CC:-cc}" > /dev/null; then
+        echo "The stand-in driver must be compiled, and ${CC:-cc} isn't installed. Install gcc." >&2
+        exit 1
+    fi
+    environment .venv --editable ".[mpich,models]" --requirement tests/requirements.txt
+}

@@ -8,6 +8,8 @@ from tests.driver.build import build
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# On a GPU, from_pretrained would fetch compiled kernels, which the stand-in couldn't run.
+os.environ["USE_HUB_KERNELS"] = "NO"
 
 
 def pytest_addoption(parser):

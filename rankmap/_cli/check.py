@@ -114,6 +114,9 @@ def _needs_mpi(options: Namespace | None) -> bool:
 
 def _start_mpi() -> "Intracomm":
     try:
+        import mpi4py
+
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
         from mpi4py import MPI
     except (ImportError, RuntimeError, OSError) as error:
         cause = str(error).partition("\n")[0]
@@ -121,6 +124,9 @@ def _start_mpi() -> "Intracomm":
             f"mpi4py finds no MPI library ({cause}).\nLoad the site's MPI module, set "
             "MPI4PY_LIBMPI, or install the mpich extra."
         ) from None
+    if not MPI.Is_initialized():
+        launchers.check_library(os.environ, MPI.Get_library_version())
+        MPI.Init()
     return MPI.COMM_WORLD
 
 

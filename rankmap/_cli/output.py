@@ -1,6 +1,7 @@
 """Printing for people. Text from outside is never markup, and a log gets no colour."""
 
 import io
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from rankmap._rules import launchers
 from rankmap._text import plain
 
 
@@ -15,8 +17,10 @@ class Screen:
     def __init__(self) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
+        # Open MPI gives a rank a terminal even when its own output goes to a log.
+        is_terminal = False if launchers.innermost(os.environ) else None
         # Long lines stay whole, so that a log can be searched.
-        self._console = Console(soft_wrap=True)
+        self._console = Console(soft_wrap=True, force_terminal=is_terminal)
 
     def line(self, text: str = "", label: str = "", style: str = "") -> None:
         self._console.print(Text.assemble((label, style), plain(text)))

@@ -122,6 +122,17 @@ def cross_check(launch: Launch, local_ranks: list[int]) -> None:
         )
 
 
+def check_library(env: Mapping[str, str], version: str) -> None:
+    """Refuse the pairing in which MPI_Init would abort before anything could explain why."""
+    launcher = innermost(env)
+    lacks_pmix = version.startswith("MPICH") and "pmix" not in version.lower()
+    if launcher and launcher.name == "Open MPI" and lacks_pmix:
+        raise LauncherError(
+            "Open MPI started this job, but mpi4py loaded an MPICH that doesn't work with that "
+            "launcher.\nUse MPICH's mpirun, or point MPI4PY_LIBMPI at Open MPI's libmpi."
+        )
+
+
 def _present(launcher: Launcher, env: Mapping[str, str]) -> bool:
     return launcher.local_rank in env and (not launcher.beside or launcher.beside in env)
 

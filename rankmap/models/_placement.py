@@ -124,7 +124,9 @@ def place(
     homes, rooms, skipped = _offers.ask(team, named, request, "auto" in entries(spec))
     host = _budget.share_out(team, machine, _job.locate(team), _CPU).nbytes["host"]
     short = wants_gpu and homes is None
-    shortage = _first(team, f"{misfit} {_why(rooms, skipped, layers, overhead)}" if short else "")
+    others = "With the node's other ranks counted, " if _job.locate(team).local_size > 1 else ""
+    why = f"{misfit} {others}{_why(rooms, skipped, layers, overhead)}"
+    shortage = _first(team, why if short else "")
     refusal = ""
     if shortage and wants_gpu and not (cpu_fallback or cpu):
         refusal = f"{shortage}\n{_SMALLER}, more GPUs, or cpu_fallback=True."

@@ -118,3 +118,9 @@ def test_gpu_check(cluster):
     done = cluster.nvidia(2).with_runtime().command(sys.executable, script, "--no-kernels")
     assert done.returncode == 0, done.stdout
     assert "ok    identity (cupy)" in done.stdout
+
+
+def test_the_stencil_puts_a_grid_of_its_share_on_the_gpu(cluster):
+    command = [sys.executable, ROOT / "examples/stencil.py", "--fraction", 1 / 64, "--steps", 0]
+    done = cluster.nvidia(1).with_runtime().command(*command, ranks=2)
+    assert done.stdout == f"2 ranks with {3596 * 32 // 64} rows each on cupy: heat 0.000\n"

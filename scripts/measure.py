@@ -1,0 +1,268 @@
+"""The measures of scripts/benchmark. Each runs rankmap and its peers in turn, in one run."""
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import rankmap
+from tests.cluster import Cluster, Mpi
+from tests.driver.build import build
+from tests.driver.hardware import GIB, Card
+from tests.traffic import bytes_for_a_budget
+
+FIRST_ANSWER = {
+    "rankmap": "import rankmap; rankmap.memory().free + 0",
+    "pynvml": "import pynvml as n; n.nvmlInit(); "
+    "n.nvmlDeviceGetMemoryInfo(n.nvmlDeviceGetHandleByIndex(0)).free + 0",
+    "nvitop": "import nvitop; nvitop.Device(0).memory_free() + 0",
+    "Devito": "from devito.arch import NVIDIAX; NVIDIAX.memavail(deviceid=0) + 0",
+    "torch": "import torch; torch.cuda.mem_get_info()[0] + 0",
+    "accelerate": "from accelerate.utils import get_max_memory; get_max_memory()[0] + 0",
+}
+
+# The median, over rounds that alternate, of each function's seconds for one call.
+RACE = """
+    import statistics, timeit
+    def race(number, *functions):
+        rounds = [[timeit.timeit(f, number=number) / number for f in functions] for _ in range(15)]
+        return [statistics.median(column) for column in zip(*rounds)]
+"""
+
+
+class Machines:
+    """Stand-in machines, and for timings the real one if it has a GPU."""
+
+    def __init__(self, folder):
+        self.folder, self.libraries = folder, build(folder)
+        self.is_real = bool(rankmap.visible_devices())
+
+    def stand_in(self, *cards):
+        cluster = Cluster(Path(tempfile.mkdtemp(dir=self.folder)), self.libraries, Mpi())
+        return cluster.nvidia(*cards) if cards else cluster
+
+    def timed(self, runtime=False):
+        """The host's own files are read, because reading them is part of the cost."""
+        cluster = self.stand_in() if self.is_real else self.stand_in(Card(80 * GIB))
+        cluster.env["LD_PRELOAD"] = ""
+        cluster.env.pop("PYTHONDONTWRITEBYTECODE", None)
+        if self.is_real:
+            cluster.env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        return cluster.with_runtime() if runtime and not self.is_real else cluster
+
+
+def seconds(cluster, *command):
+    start = time.perf_counter()
+    done = cluster.command(*command)
+    assert done.returncode == 0, done.stderr
+    return time.perf_counter() - start
+
+
+def in_turn(rounds, runs):
+    """Median seconds for each run. The first round only warms the caches."""
+    times = [[run() for run in runs.values()] for _ in range(rounds + 1)][1:]
+    return dict(zip(runs, map(median, zip(*times, strict=True)), strict=True))
+
+
+def start_up(machines):
+    plain, preloaded = machines.timed(), machines.timed(runtime=True)
+
+    def script(name):
+        cluster = preloaded if name in ("torch", "accelerate") else plain
+        return lambda: seconds(cluster, sys.executable, "-c", FIRST_ANSWER[name])
+
+    quick = {name: script(name) for name in ("rankmap", "pynvml", "nvitop")}
+    quick["exec"] = lambda: seconds(
+        plain, Path(sys.executable).with_name("rankmap"), "exec", "true"
+    )
+    quick["true"] = lambda: seconds(plain, "true")
+    times = in_turn(41, quick) | in_turn(3, {n: script(n) for n in FIRST_ANSWER if n not in quick})
+    ratio = {name: times[name] / times["pynvml"] for name in FIRST_ANSWER}
+    ours, _, *peers = ratio.values()
+    figures = ", ".join(f"{name} {value:.2f}" for name, value in ratio.items())
+    bare = f"{times['pynvml'] * 1e3:.0f} ms"
+    yield ours <= 1.5 and ours < min(peers), f"first answer / pynvml's {bare}: {figures}"
+    added = (times["exec"] - times["true"]) / times["pynvml"]
+    yield added <= 1.5, f"time that exec adds / pynvml's: {added:.2f}"
+
+
+def repeat_memory(machines):
+    code = """
+    import nvitop
+    device, theirs = rankmap.physical_device(), nvitop.Device(0)
+    report(race(5000, lambda: rankmap.memory(device).free, lambda: theirs.memory_free()))
+    """
+    ours, theirs = machines.timed().python(RACE + code)
+    yield (
+        ours <= theirs,
+        f"repeat memory(device) / nvitop's {theirs * 1e6:.1f} us: {ours / theirs:.2f}",
+    )
+
+
+def repeat_budget(machines):
+    code = """
+    import array, psutil, pynvml, tempfile
+    rankmap.nbytes_avail_mapper(comm)
+    # Audit hooks can't be removed, so a child finds out which files one call reads.
+    import subprocess
+    spy = ("import rankmap, sys; rankmap.nbytes_avail_mapper(); "
+           "sys.addaudithook(lambda event, a: event == 'open' and print(a[0])); "
+           "rankmap.nbytes_avail_mapper()")
+    paths = subprocess.check_output([sys.executable, "-c", spy], text=True).split()
+    paths = [path for path in paths if "cgroup" in path and os.path.exists(path)]
+    handle, buffer = pynvml.nvmlDeviceGetHandleByIndex(0), array.array("q", [0] * 3)
+
+    def bare():
+        pynvml.nvmlDeviceGetMemoryInfo(handle)
+        psutil.virtual_memory()
+        os.statvfs(tempfile.gettempdir())
+        for path in paths:
+            with open(path) as file:
+                file.read()
+        comm.Allreduce(MPI.IN_PLACE, buffer, MPI.MIN)
+
+    report([*race(500, lambda: rankmap.nbytes_avail_mapper(comm), bare), len(paths)])
+    """
+    ours, bare, files = machines.timed().job(2, RACE + code)[0]
+    loop = f"a bare loop's {bare * 1e6:.0f} us, with {files} cgroup files"
+    yield ours <= 2 * bare, f"repeat budget on 2 ranks / {loop}: {ours / bare:.2f}"
+
+
+def traffic(machines):
+    sizes = [bytes_for_a_budget(machines.stand_in(), nodes) for nodes in (1, 2, 4)]
+    yield len(set(sizes)) == 1, f"bytes passed to MPI on 1, 2 and 4 nodes: {sizes}"
+
+
+def contexts(machines):
+    ours = "import rankmap; [rankmap.memory(d) for d in rankmap.visible_devices()]"
+    counts = []
+    for code in (ours, FIRST_ANSWER["accelerate"]):
+        cluster = machines.stand_in(8).with_runtime()
+        seconds(cluster, sys.executable, "-c", code)
+        counts.append(len(cluster.log("context")))
+    yield (
+        counts[0] == 0,
+        "contexts opened to survey 8 GPUs: rankmap {}, accelerate {}".format(*counts),
+    )
+
+
+def shares(machines):
+    code = """
+        import devito
+        devito.configuration["mpi"] = True
+        u = devito.TimeFunction(name="u", grid=devito.Grid((16, 16)))
+        options = {"platform": "nvidiaX", "language": "openacc", "compiler": "custom"}
+        arguments = devito.Operator(devito.Eq(u.forward, u + 1), **options).arguments(time_M=1)
+        theirs = arguments.nbytes_avail_mapper[devito.types.device_layer]
+        sums = rankmap.nbytes_avail_mapper(comm).sum["device"], comm.allreduce(theirs)
+        report([total / rankmap.memory().free for total in sums])
+    """
+    cluster = machines.stand_in(Card(80 * GIB))
+    ours, theirs = cluster.job(2, code, env={"CUDA_VISIBLE_DEVICES": "0"})[0]
+    yield 0.95 <= ours <= 1, f"sum of 2 shares / free: rankmap {ours:.3f}, Devito {theirs:.3f}"
+
+
+def batches(machines):
+    code = """
+        import gc, logging, statistics, toma, torch
+        from accelerate import find_executable_batch_size
+        from torch_max_mem import maximize_memory_utilization
+        logging.disable()
+        gc.freeze()  # all four collect after a failure, and this measure counts trials, not time
+        TOP = 4096
+        searches = {
+            "rankmap": lambda trial: rankmap.max_batch_size(trial, max_size=TOP),
+            "accelerate": lambda trial: find_executable_batch_size(trial, TOP)(),
+            "toma": lambda trial: toma.simple.batch(trial, TOP),
+            "torch-max-mem": lambda trial: maximize_memory_utilization()(trial)(batch_size=TOP),
+        }
+        results = {}
+        for name, search in searches.items():
+            ratios, failures = [], []
+            for limit in range(8, 4097, 7):
+                def trial(batch_size):
+                    if batch_size > limit:
+                        failures.append(batch_size)
+                        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 GiB")
+                    return batch_size
+                ratios.append(search(trial) / limit)
+            results[name] = statistics.mean(ratios), len(failures) / len(ratios)
+        report(results)
+    """
+    results = machines.stand_in().python(code)
+    figures = ", ".join(f"{name} {r:.1%} ({fails:.1f})" for name, (r, fails) in results.items())
+    ratio, fails = results["rankmap"]
+    yield ratio >= 0.95 and fails <= 4, f"batch found / limit (failed trials): {figures}"
+
+
+def autobatch(machines):
+    code = """
+    import numpy, time, torch
+    def work(items):
+        end = time.perf_counter() + 0.001
+        while time.perf_counter() < end:
+            pass
+        if len(items) > 100:
+            raise MemoryError
+        return items
+    batch, items = rankmap.AutoBatch(), numpy.zeros(40_000)
+    batch.map(work, items)
+    size = batch.size
+    def bare():
+        return numpy.concatenate([work(items[n : n + size]) for n in range(0, len(items), size)])
+    report(race(1, lambda: batch.map(work, items), bare))
+    """
+    ours, bare = machines.timed().python(RACE + code)
+    yield (
+        ours < 1.05 * bare,
+        f"settled AutoBatch / a bare loop over a 1 ms function: {ours / bare:.3f}",
+    )
+
+
+def preview(machines):
+    code = """
+        import resource, subprocess, time
+        call = ["--simulate", "4x80GiB", "--ranks", "{0}", "--nodes", str({0} // 8)]
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            subprocess.check_output([sys.executable, "-m", "rankmap.check", *call])
+            times.append(time.perf_counter() - start)
+        report([sorted(times)[2], resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss])
+    """
+    small, large = (machines.timed().python(code.format(ranks)) for ranks in (4096, 40960))
+    slower, larger = (late / early for early, late in zip(small, large, strict=True))
+    figures = (
+        f"time {slower:.1f} (of {small[0]:.2f} s), memory {larger:.1f} (of {small[1] >> 10} MiB)"
+    )
+    yield max(slower, larger) <= 12 and small[0] < 2, f"check, 40,960 ranks / 4,096: {figures}"
+
+
+def main():
+    measures = start_up, repeat_memory, repeat_budget, traffic, contexts, shares, batches
+    measures = {measure.__name__: measure for measure in (*measures, autobatch, preview)}
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(measures)}")
+    names = parser.parse_args().names
+    if unknown := set(names) - set(measures):
+        parser.error(f"unknown measures: {', '.join(sorted(unknown))}")
+    with tempfile.TemporaryDirectory() as folder:
+        machines = Machines(Path(folder))
+        driver = "the stand-in driver"
+        if machines.is_real:
+            driver = f"the real driver ({rankmap.physical_device().name}); counts on the stand-in"
+        print(f"Python {platform.python_version()}, {os.cpu_count()} cores, timings on {driver}")
+        missed = 0
+        for name in names or measures:
+            for holds, text in measures[name](machines):
+                print(f"{'holds' if holds else 'MISSED':8}{text}", flush=True)
+                missed += not holds
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,147 @@
+import pytest
+import torch
+
+from rankmap.models._plan import resolve
+from tests.models.examples import SMOLLM, small_llama
+
+COMPARE = """
+    import torch, transformers
+    from torch.distributed.tensor import DTensor
+    from tests.models.examples import small_llama
+
+    def whole(tensor):
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def compare(build, inputs, plan="auto", output=lambda result: result.logits):
+        reference, model = build(0), build(rank)
+        assert rankmap.models.shard(model, comm, plan) is model
+        expected, actual = output(reference(inputs)), output(model(inputs))
+        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+        for result in (expected, actual):
+            result.square().sum().backward()
+        parameters = dict(model.named_parameters())
+        assert parameters.keys() == dict(reference.named_parameters()).keys()
+        for name, wanted in reference.named_parameters():
+            assert torch.equal(whole(parameters[name]), wanted), name
+            torch.testing.assert_close(whole(parameters[name].grad), wanted.grad, atol=1e-3, rtol=1e-3)
+        return model
+
+    def held(tensor):
+        return tensor.to_local().untyped_storage().nbytes() // tensor.element_size()
+
+    TOKENS = torch.tensor([[0, 5, 100, 50, 99], [7, 7, 26, 76, 3]])
+"""
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_classifier_gives_rank_0s_logits_and_gradients(cluster, ranks):
+    code = """
+    model = compare(lambda seed: small_llama("LlamaForSequenceClassification", seed), TOKENS)
+    layer = model.model.layers[0]
+    torch.optim.AdamW(model.parameters()).step()
+    parts = [layer.self_attn.q_proj.weight, layer.self_attn.o_proj.weight, layer.mlp.up_proj.weight]
+    report([torch.distributed.get_backend(), model.score.weight.tolist(), [held(p) for p in parts]])
+    """
+    backends, scores, parts = zip(*cluster.job(ranks, COMPARE + code), strict=True)
+    assert set(backends) == {"gloo"}
+    assert all(score == scores[0] for score in scores)
+    query, out, up = zip(*parts, strict=True)
+    assert set(query) == set(out) == {64 * 64 // ranks}
+    assert (sum(up), max(up)) == (90 * 64, -(-90 // ranks) * 64)
+
+
+def test_other_plans_and_ties(cluster):
+    code = """
+    def tied(seed):
+        return small_llama(seed=seed, tie_word_embeddings=True, attention_bias=True, mlp_bias=True)
+    for plan in ("auto", {"lm_head": "colwise_gather_output"}, {"lm_head": "rowwise_split_input"}):
+        model = compare(tied, TOKENS, plan)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert held(model.lm_head.weight) == held(model.lm_head.weight.grad) <= 51 * 64
+
+    def family(name):
+        def build(seed):
+            torch.manual_seed(seed)
+            config = transformers.AutoConfig.for_model(
+                name, hidden_size=32, intermediate_size=50, num_hidden_layers=1, vocab_size=101,
+                num_attention_heads=4, num_key_value_heads=2, head_dim=8, pad_token_id=99,
+            )
+            return transformers.AutoModelForCausalLM.from_config(config)
+        return build
+    report([type(compare(family(name), TOKENS)).__name__ for name in ("qwen3", "phi3", "gemma2")])
+    """
+    names = ["Qwen3ForCausalLM", "Phi3ForCausalLM", "Gemma2ForCausalLM"]
+    assert cluster.job(2, COMPARE + code) == [names] * 2
+
+
+def test_50257_rows_over_5_ranks_lose_none(cluster):
+    code = """
+    def build(seed):
+        torch.manual_seed(seed)
+        return torch.nn.Sequential(torch.nn.Embedding(50257, 4), torch.nn.Linear(4, 50257))
+    tokens = torch.tensor([[0, 10051, 10052, 40207, 40208, 50256]])
+    plan = {"0": "embedding_rowwise", "1": "colwise_gather_output"}
+    report([held(layer.weight) // 4 for layer in compare(build, tokens, plan, lambda x: x / 100)])
+    """
+    assert cluster.job(5, COMPARE + code) == [[10052] * 2] * 4 + [[10049] * 2]
+
+
+def test_real_smollm2_gives_its_unsharded_logits_on_3_ranks(cluster):
+    code = f"""
+    model = transformers.AutoModelForCausalLM.from_pretrained({SMOLLM!r}, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(TOKENS).logits
+        rankmap.models.shard(model, comm)
+        error = (model(TOKENS).logits - expected).abs().max()
+    report([float(error), held(model.lm_head.weight), held(model.model.layers[0].self_attn.k_proj.weight)])
+    """
+    for error, head, keys in cluster.job(3, COMPARE + code):
+        assert error < 1e-3
+        assert (head, keys) == (49152 * 576 // 3, 64 * 576)
+
+
+def test_a_refusal_comes_on_every_rank_before_any_change(cluster):
+    code = """
+    def refused(model, plan):
+        before = {name: p.clone() for name, p in model.named_parameters()}
+        error = failure(rankmap.models.shard, model, comm, plan)
+        assert all(torch.equal(p, before[name]) for name, p in model.named_parameters())
+        assert not torch.distributed.is_initialized()
+        return error
+    model = small_llama(seed=rank, num_key_value_heads=1)
+    head = {"lm_head": "colwise_gather_output"}
+    report([
+        refused(model, "auto"),
+        refused(model, {"nothing": "colwise"} if rank else head),
+        refused(model, {"lm_head": "rowwise_split_input"} if rank else head),
+        refused(small_llama(vocab_size=101 + rank), head),
+    ])
+    """
+    causes = ["2 ranks don't divide", "'nothing' matches no module", "same plan", "same parameters"]
+    for errors in cluster.job(2, COMPARE + code):
+        assert all(cause in error for cause, error in zip(causes, errors, strict=True)), errors
+
+
+@pytest.mark.parametrize(
+    ("plan", "ranks", "message"),
+    [
+        ("auto", 8, "k_proj has 4 heads, which 8 ranks don't divide.\n.* are 1, 2, 4."),
+        ("auto", 3, "are 1, 2, 4."),
+        ({}, 2, "The plan is empty"),
+        ("best", 2, "plan is 'best'"),
+        ({"lm_head": "diagonal"}, 2, "'diagonal', which is unknown.\n.*colwise"),
+        ({"layers.*.mlp.up_proj": "colwise"}, 2, r"'layers\.\*\.mlp\.up_proj' matches no module"),
+        ({"model.norm": "colwise"}, 2, "a LlamaRMSNorm can't take"),
+        ({"lm_head": "colwise", "*.embed_tokens": "embedding_colwise"}, 2, "is tied to"),
+    ],
+)
+def test_wrong_plans(plan, ranks, message):
+    with pytest.raises(ValueError, match=message):
+        resolve(small_llama(tie_word_embeddings=True), plan, ranks)
+
+
+def test_modules_that_cannot_be_sharded():
+    with pytest.raises(ValueError, match="Linear's own plan is empty"):
+        resolve(torch.nn.Linear(2, 2), "auto", 2)
+    with pytest.raises(ValueError, match="weight is on the meta device"):
+        resolve(torch.nn.Linear(2, 2, device="meta"), {"": "colwise"}, 2)

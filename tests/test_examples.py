@@ -1,0 +1,68 @@
+import re
+import sys
+
+import pytest
+
+from tests.cluster import ROOT, torchrun
+from tests.driver.hardware import GIB, MIB
+
+EXAMPLES = ROOT / "examples"
+
+
+def output(done):
+    assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+@pytest.mark.any_mpi
+def test_the_stencil_sizes_its_grid_from_the_budget(cluster):
+    command = [sys.executable, EXAMPLES / "stencil.py", "--fraction", 1 / 1024, "--steps", 1]
+    rows = 32 * GIB // 1024 // (32 << 10)
+    printed = output(cluster.command(*command, ranks=2))
+    assert printed == f"2 ranks with {rows} rows each on numpy: heat 255.500\n"
+
+
+@pytest.mark.any_mpi
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_users_pytest_mpi_tests_pass_with_one_gpu_and_with_none(cluster, gpus):
+    if gpus:
+        cluster.nvidia(gpus)
+    command = [sys.executable, "-m", "pytest", "--with-mpi", "-p", "no:cacheprovider"]
+    done = cluster.command(*command, "test_stencil.py", ranks=2, cwd=EXAMPLES)
+    assert output(done).count("2 passed") == 2
+    assert len(cluster.log("context")) == 2 * gpus
+
+
+def test_devito_gets_integers_that_add_up_where_its_own_mapper_fails(cluster):
+    code = f"""
+        import runpy
+        example = runpy.run_path({str(EXAMPLES / "devito_operator.py")!r})
+        own = failure(getattr, example["op"].arguments(time_M=10), "nbytes_avail_mapper")
+        planned = int(example["planned"])
+        report([int(example["arguments"]["deviceid"]), example["avail"]["device"], planned, own[:9]])
+    """
+    results = cluster.nvidia(1).job(2, code)
+    assert [own for *_, own in results] == ["no error", "TypeError"]
+    for deviceid, left, planned, _ in results:
+        assert planned > 0
+        assert (deviceid, left + planned) == (0, 3456 * MIB)
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
+def test_training_finds_its_batch_size_and_learns(cluster, launcher):
+    if launcher == "mpirun":
+        done = cluster.command(sys.executable, EXAMPLES / "train.py", ranks=2)
+    else:
+        done = cluster.command(*torchrun(2), EXAMPLES / "train.py")
+    losses = re.fullmatch(r"2 ranks, batch 4096: loss (\S+) -> (\S+)\n", output(done))
+    assert float(losses[2]) < float(losses[1]) / 2
+
+
+@pytest.mark.parametrize("name", ["whole-nodes", "gpus-per-task", "oversubscribed"])
+def test_the_syntax_of_the_slurm_scripts(cluster, name):
+    script = EXAMPLES / f"slurm/{name}.sbatch"
+    output(cluster.command("bash", "-n", script))
+    # sbatch stops reading options at the first command.
+    options, commands = script.read_text().split("set -euo pipefail")
+    assert re.search(r"^#SBATCH --gpus-per-\w+=\d+$", options, re.M)
+    assert "#SBATCH" not in commands
