@@ -20,10 +20,9 @@ def started() -> Driver | None:
     """The driver, if something has started CUDA in this process."""
     global _driver
     if _driver is None:
-        try:
-            _driver = Driver(only_if_loaded=True)
-        except OSError:
+        if not libcuda.is_loaded():
             return None
+        _driver = Driver()
     return None if _driver.context_state(0) is None else _driver
 
 

@@ -26,11 +26,19 @@ class DriverError(Exception):
         self.code = code
 
 
-class Driver:
-    """The library, loaded but not started. With `only_if_loaded`, OSError unless it is already."""
+# Every query asks, and a CDLL that fails costs several times as much as this call.
+_dlopen = ctypes.PYFUNCTYPE(c_void_p, ctypes.c_char_p, c_int)(("dlopen", ctypes.CDLL(None)))
 
-    def __init__(self, only_if_loaded: bool = False) -> None:
-        self._library = ctypes.CDLL(NAME, os.RTLD_NOLOAD if only_if_loaded else os.RTLD_LOCAL)
+
+def is_loaded() -> bool:
+    return bool(_dlopen(NAME.encode(), os.RTLD_NOLOAD | os.RTLD_LAZY))
+
+
+class Driver:
+    """The library, loaded but not started."""
+
+    def __init__(self) -> None:
+        self._library = ctypes.CDLL(NAME, os.RTLD_LOCAL)
 
     def call(self, name: str, *arguments: Any) -> None:
         if code := getattr(self._library, name)(*arguments):

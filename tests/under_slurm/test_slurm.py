@@ -1,0 +1,76 @@
+"""Real srun and sbatch, which scripts/slurm-check starts, over the stand-in driver."""
+
+import os
+import sys
+
+import pytest
+
+from tests.cluster import ROOT
+from tests.driver.hardware import GIB, MIB, host_files
+
+CONFIGURATION = os.environ["SLURM_CONF"]
+
+
+@pytest.fixture(autouse=True)
+def node(cluster):
+    cluster.nvidia(4).env["SLURM_CONF"] = CONFIGURATION
+
+
+@pytest.mark.parametrize(
+    ("option", "gpus", "ordinals", "mib"),
+    [
+        ("--gpus-per-node=4", [0, 1, 2, 3], [0, 1, 2, 3], 7552),
+        ("--gpus-per-task=1", [0, 1, 2, 3], [0, 0, 0, 0], 7552),
+        ("--gpus-per-node=2", [0, 1, 0, 1], [0, 1, 0, 1], 3456),
+    ],
+)
+def test_check_under_srun(cluster, option, gpus, ordinals, mib):
+    status, document = cluster.report(ranks=4, launcher=["srun", option])
+    devices = [rank["device"] for rank in document["ranks"]]
+    assert status == 0
+    assert [device["physical_index"] for device in devices] == gpus
+    assert [device["ordinal"] for device in devices] == ordinals
+    assert all("(SLURM_LOCALID)" in device["reason"] for device in devices)
+    assert [rank["budget"]["device"] for rank in document["ranks"]] == [mib * MIB] * 4
+
+
+def test_srun_without_its_mpi_plugin(cluster):
+    done = cluster.check(ranks=2, launcher=["srun", "--mpi=none"])
+    assert done.returncode == 1
+    assert done.stdout.count("(SLURM_STEP_NUM_TASKS=2), but COMM_WORLD has 1") == 1
+
+
+def sbatch(cluster, *arguments):
+    done = cluster.command("sbatch", "--wait", "--output=log", *arguments)
+    log = (cluster.folder / "log").read_text()
+    assert done.returncode == 0, log
+    return log
+
+
+def test_mpirun_inside_a_batch_script(cluster):
+    program = cluster.script(
+        """
+        from mpi4py import MPI
+        assert MPI.COMM_WORLD.size == 4 and os.environ["SLURM_LOCALID"] == "0"
+        report(rankmap.physical_device(MPI.COMM_WORLD).physical_index)
+        """
+    )
+    sbatch(cluster, "-n4", "--gpus-per-node=4", f"--wrap=mpirun -n 4 {sys.executable} {program}")
+    assert [(program.parent / f"{n}.json").read_text() for n in range(4)] == list("0123")
+
+
+@pytest.mark.parametrize(
+    ("name", "smaller", "ranks"),
+    [
+        ("whole-nodes", ["--nodes=1"], 4),
+        ("gpus-per-task", ["--ntasks=4"], 4),
+        # Without device cgroups, a job that took fewer would see the node's other GPUs idle.
+        ("oversubscribed", ["--gpus-per-node=4"], 8),
+    ],
+)
+def test_the_example_scripts(cluster, name, smaller, ranks):
+    cluster.with_runtime().files(host_files(available=GIB))
+    (cluster.folder / "examples").symlink_to(ROOT / "examples")
+    log = sbatch(cluster, *smaller, f"examples/slurm/{name}.sbatch")
+    assert f"{ranks} ranks on 1 node" in log
+    assert f"{ranks} ranks with" in log
