@@ -81,7 +81,7 @@ def test_a_rank_that_passes_its_cap_fails_and_its_neighbour_does_not(cluster):
         share = rankmap.nbytes_avail_mapper(comm)["device"]
         held = []
         def take(nbytes):
-            return failure(lambda: held.append(torch.empty(nbytes, dtype=torch.uint8, device="cuda")))
+            return failure(lambda: held.append(torch.empty(nbytes // 4, device="cuda")))
         greedy = take(share + 2 * MIB) if rank == 0 else ""
         comm.Barrier()
         report([share // MIB, greedy[:16], take(share)])

@@ -71,7 +71,8 @@ def test_on_two_nodes_every_gpu_is_used_and_counted_once(cluster, round_robin):
     code = """
         avail = rankmap.nbytes_avail_mapper(comm)
         figures = [m["device"] // MIB for m in (avail.min, avail.max, avail.sum)]
-        report([rankmap.physical_device(comm).uuid, *figures, avail.sum["host"], dict(avail.sharers)])
+        uuid = rankmap.physical_device(comm).uuid
+        report([uuid, *figures, avail.sum["host"], dict(avail.sharers)])
     """
     cluster.nvidia(Card(), Card(used=2 * GIB), nodes=2)
     results = cluster.job(8, code, launcher=on_nodes(2, 4, round_robin))
@@ -95,7 +96,8 @@ def test_ranks_outside_comm_are_assumed_and_explain_says_so(cluster):
 def test_a_named_device_is_shared_with_whoever_names_it(cluster):
     code = """
         device = rankmap.visible_devices()[1 if rank < 2 else 0]
-        report([rankmap.nbytes_avail_mapper(c, device=device).sharers["device"] for c in (comm, None)])
+        budgets = [rankmap.nbytes_avail_mapper(c, device=device) for c in (comm, None)]
+        report([avail.sharers["device"] for avail in budgets])
     """
     assert cluster.nvidia(3).job(3, code) == [[2, 3], [2, 3], [1, 3]]
 

@@ -39,7 +39,8 @@ def test_devito_gets_integers_that_add_up_where_its_own_mapper_fails(cluster):
         example = runpy.run_path({str(EXAMPLES / "devito_operator.py")!r})
         own = failure(getattr, example["op"].arguments(time_M=10), "nbytes_avail_mapper")
         planned = int(example["planned"])
-        report([int(example["arguments"]["deviceid"]), example["avail"]["device"], planned, own[:9]])
+        deviceid = int(example["arguments"]["deviceid"])
+        report([deviceid, example["avail"]["device"], planned, own[:9]])
     """
     results = cluster.nvidia(1).job(2, code)
     assert [own for *_, own in results] == ["no error", "TypeError"]

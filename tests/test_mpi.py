@@ -22,7 +22,7 @@ def test_a_fault_on_one_rank_raises_on_all_and_the_next_call_works(cluster):
             assert rankmap.nbytes_avail_mapper(comm).sharers["device"] == 3
             return error
 
-        variable = next(name for name in os.environ if name.endswith(("LOCALRANKID", "D_LOCAL_RANK")))
+        variable = "MPI_LOCALRANKID" if "PMI_RANK" in os.environ else "OMPI_COMM_WORLD_LOCAL_RANK"
         report([
             on_rank_1(reserve={"gpu": 1}),
             on_rank_1(reserve={"host": -1}),

@@ -34,7 +34,8 @@ def test_the_variable_keeps_the_masks_and_bind_touches_no_device(cluster):
 def test_each_simulated_node_has_its_own_gpus(cluster):
     code = """
         with rankmap.testing.simulate("1x8GiB"):
-            report([rankmap.physical_device(comm).uuid, rankmap.nbytes_avail_mapper(comm).sum["device"]])
+            avail = rankmap.nbytes_avail_mapper(comm)
+            report([rankmap.physical_device(comm).uuid, avail.sum["device"]])
     """
     uuids, sums = zip(*cluster.job(4, code, launcher=on_nodes(2, 2)), strict=True)
     assert uuids[0] == uuids[1] != uuids[2] == uuids[3]

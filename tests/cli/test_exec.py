@@ -28,7 +28,8 @@ def test_a_c_program_with_mpi(cluster):
 def test_shares_inside_the_program_still_add_up(cluster, policy, gpus):
     code = """
         device = rankmap.physical_device(comm)
-        shares = [rankmap.nbytes_avail_mapper(c)["device"] // MIB for c in (comm, MPI.COMM_SELF, None)]
+        comms = comm, MPI.COMM_SELF, None
+        shares = [rankmap.nbytes_avail_mapper(c)["device"] // MIB for c in comms]
         report([device.physical_index, device.ordinal, *shares])
     """
     results = cluster.nvidia(2).job(4, code, through=[*EXEC, "--policy", policy, "--"])

@@ -23,7 +23,8 @@ COMPARE = """
         assert parameters.keys() == dict(reference.named_parameters()).keys()
         for name, wanted in reference.named_parameters():
             assert torch.equal(whole(parameters[name]), wanted), name
-            torch.testing.assert_close(whole(parameters[name].grad), wanted.grad, atol=1e-3, rtol=1e-3)
+            gradient = whole(parameters[name].grad)
+            torch.testing.assert_close(gradient, wanted.grad, atol=1e-3, rtol=1e-3)
         return model
 
     def held(tensor):
@@ -93,7 +94,8 @@ def test_real_smollm2_gives_its_unsharded_logits_on_3_ranks(cluster):
         expected = model(TOKENS).logits
         rankmap.models.shard(model, comm)
         error = (model(TOKENS).logits - expected).abs().max()
-    report([float(error), held(model.lm_head.weight), held(model.model.layers[0].self_attn.k_proj.weight)])
+    keys = model.model.layers[0].self_attn.k_proj
+    report([float(error), held(model.lm_head.weight), held(keys.weight)])
     """
     for error, head, keys in cluster.job(3, COMPARE + code):
         assert error < 1e-3

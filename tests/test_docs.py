@@ -1,0 +1,38 @@
+import re
+
+import pytest
+
+from tests.cluster import ROOT
+from tests.driver.hardware import GIB, Card
+
+README = (ROOT / "README.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", README, re.M | re.S)
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_the_readmes_code(cluster, gpus):
+    if gpus:
+        cluster.nvidia(gpus)
+    (code,) = blocks("python")
+    results = cluster.job(2, f"{code}\nreport([device.kind, cells])")
+    assert results == [["cuda", 3596 << 15] if gpus else ["cpu", 32 << 25]] * 2
+
+
+def test_the_readmes_output_is_what_check_prints(cluster):
+    def without_version(text):
+        return re.sub(r"MPICH [0-9.]+", "MPICH", text)
+
+    (shown,) = blocks("text")
+    done = cluster.nvidia(Card(80 * GIB)).check(ranks=2)
+    assert without_version(done.stdout) == without_version(shown)
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    pages = sorted((ROOT / "docs").glob("*.md"))
+    assert [page.name for page in pages if f"(docs/{page.name})" not in README] == []
+    for page in [ROOT / "README.md", *pages]:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)

@@ -1,0 +1,163 @@
+"""What a release promises: its names, its imports, and that it installs."""
+
+import ast
+import inspect
+import shutil
+import sys
+from graphlib import TopologicalSorter
+from importlib import import_module
+
+import pytest
+
+import rankmap
+from tests.cluster import ROOT, clean_environment, run
+
+# Released. Lines may be added, but none may change or go.
+PUBLIC = {
+    "rankmap": {
+        "physical_device": "(comm=None, *, local_rank=None, require_gpu=False)",
+        "visible_devices": "()",
+        "memory": "(device=None)",
+        "nbytes_avail_mapper": "(comm=None, *, device=None, reserve=None, scratch=None)",
+        "bind": "(comm=None, *, device=None, policy='cyclic', isolate=False, limit_memory=False, "
+        "pin_cpus=False, require_gpu=False)",
+        "init_torch_distributed": "(comm=None, *, backend=None)",
+        "is_oom": "(error)",
+        "max_batch_size": "(trial, comm=None, *, start=1, max_size=None)",
+        "AutoBatch": "map size",
+        "Device": "kind name ordinal pci_bus_id physical_index reason simulated "
+        "to_cupy to_torch uuid",
+        "Memory": "cached free source total used",
+        "Budget": "explain max min sharers sum unified",
+        "RankmapError": "",
+        "NoDeviceError": "",
+        "MemoryQueryError": "",
+        "LauncherError": "",
+        "BindError": "",
+        "DoesNotFitError": "",
+        "RankFailedError": "",
+    },
+    "rankmap.testing": {"simulate": "(machine, *, mask=None, used=0)"},
+    "rankmap.models": {
+        "parse_devices": "(spec, comm=None)",
+        "size_of": "(model, *, dtype=None, bits=None, model_class=None)",
+        "plan_placement": "(model, comm=None, *, devices='auto', dtype=None, bits=None, "
+        "model_class=None, overhead=1.5, cpu_fallback=False)",
+        "shard": "(module, comm, plan='auto')",
+        "Placement": "device_map devices kwargs max_memory reason",
+    },
+    "rankmap.check": {},
+}
+
+# A module may import from its own line and the lines above it.
+LAYERS = [
+    "_errors _records _text",
+    "_rules",
+    "_probe",
+    "_mpi _machine _job",
+    "_frameworks _runtimes _process",
+    "_device _memory _budget _bind _distributed _oom _retry _join _batch _autobatch",
+    "models",
+    "testing __init__",
+    "_cli",
+    "check __main__",
+]
+
+
+def outline(value):
+    if inspect.isclass(value):
+        names = {*vars(value), *inspect.get_annotations(value)}
+        return " ".join(sorted(name for name in names if not name.startswith("_")))
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names(name):
+    module = import_module(name)
+    assert {each: outline(getattr(module, each)) for each in module.__all__} == PUBLIC[name]
+    manual = (ROOT / "docs/api.md").read_text()
+    assert [each for each in module.__all__ if each not in manual] == []
+
+
+def test_autobatchs_arguments_and_the_errors_base():
+    assert outline(rankmap.AutoBatch.__init__) == "(self, start=1024, *, max_size=None)"
+    assert outline(rankmap.AutoBatch.map) == "(self, function, *arrays, join=None, progress=False)"
+    errors = [getattr(rankmap, name) for name in rankmap.__all__ if name.endswith("Error")]
+    assert all(issubclass(error, rankmap.RankmapError) for error in errors)
+
+
+def test_imports_go_one_way():
+    package = ROOT / "rankmap"
+    files = {p.relative_to(package).with_suffix("").parts: p for p in package.rglob("*.py")}
+    level = {name: number for number, line in enumerate(LAYERS) for name in line.split()}
+    graph = {}
+    for parts, path in files.items():
+        graph[parts] = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "rankmap":
+                base = tuple(node.module.split(".")[1:])
+                for alias in node.names:
+                    named = (*base, alias.name), (*base, alias.name, "__init__"), base
+                    graph[parts].add(next(each for each in named if each in files))
+        assert [other for other in graph[parts] if level[other[0]] > level[parts[0]]] == [], parts
+    TopologicalSorter(graph).prepare()  # raises on a cycle
+
+
+def test_importing_and_asking_start_nothing(cluster):
+    code = """
+        import rankmap.models, rankmap.testing
+        [getattr(rankmap, name) for name in rankmap.__all__]
+        rankmap.memory(), rankmap.nbytes_avail_mapper(), rankmap.is_oom(MemoryError())
+        rankmap.models.parse_devices("auto")
+        heavy = "mpi4py.MPI", "torch", "cupy", "numpy", "transformers", "rich"
+        report([name for name in heavy if name in sys.modules])
+    """
+    assert cluster.nvidia(1).python(code) == []
+    assert cluster.log("cuInit") == []
+
+
+def succeed(*command, **options):
+    done = run(command, options.pop("env", clean_environment()), **options)
+    assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the source, so that building leaves nothing in this one."""
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    return shutil.copytree(ROOT, tmp_path / "checkout", ignore=skipped)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(cluster, checkout, tmp_path, source):
+    if source == "wheel":
+        succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, checkout)
+        requirement = f"{next(tmp_path.glob('rankmap-*.whl'))}[mpich]"
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+            succeed("git", *step, cwd=checkout)
+        requirement = f"rankmap[mpich] @ git+file://{checkout}"
+    programs = tmp_path / "venv/bin"
+    succeed(sys.executable, "-m", "venv", programs.parent)
+    succeed(programs / "pip", "install", requirement)
+    shutil.rmtree(checkout)
+
+    del cluster.nvidia(1).env["PYTHONPATH"]
+    for command in ([programs / "python", "-m", "rankmap.check"], [programs / "rankmap", "check"]):
+        done = cluster.command(*command, ranks=2, launcher=[programs / "mpirun"])
+        assert done.stdout.startswith("2 ranks on 1 node")
+        assert "3.4 GiB" in done.stdout
+    assert list(programs.parent.glob("lib/*/site-packages/rankmap/py.typed"))
+    done = cluster.command(programs / "rankmap", "fit", "gpt2")
+    assert done.returncode == 2
+    assert (
+        "needs torch, which isn't installed.\nInstall rankmap with its models extra" in done.stderr
+    )
+
+
+def test_scripts_check_does_its_own_set_up(checkout):
+    env = clean_environment() | {"PYTHON": sys.executable}
+    assert succeed(checkout / "scripts/check", env=env).startswith("2 ranks on 1 node")
