@@ -23,9 +23,10 @@ class AutoBatch:
     """
 
     def __init__(self, start: int = 1024, *, max_size: int | None = None) -> None:
-        self._max_size = None if max_size is None else whole_number("max_size", max_size, 1)
         start = whole_number("start", start, 1)
-        self._start = self._size = min(start, self._max_size or start)
+        self._ceiling = start if max_size is None else whole_number("max_size", max_size, 1)
+        self._ceiling_is_final = max_size is not None
+        self._size = min(start, self._ceiling)
         self._bracket = Bracket()
         self._calm = 0  # calls since the last failure
 
@@ -53,32 +54,31 @@ class AutoBatch:
         if not total:
             return function(*arrays)
         parts: list[Any] = []
-        done, ceiling = 0, self._ceiling()
+        done = 0
         with _bar(total, progress) as advance:
             while done < total:
-                size = min(self._next_size(ceiling), total - done)
-                if self._run(
-                    function, [array[done : done + size] for array in arrays], size, parts
-                ):
-                    if not done:
-                        ceiling = self._ceiling()  # the function may have opened the GPU
-                        if join is None:
-                            _join.layout(parts[0])  # fail now, not after all the work
-                    done += size
-                    advance(size)
+                size = min(self._next_size(), total - done)
+                slices = [array[done : done + size] for array in arrays]
+                if not self._run(function, slices, size, parts):
+                    continue
+                if not done and size < total:
+                    if join is None:
+                        _join.layout(parts[0])  # fail now, not after all the work
+                    # Asked only now, because the function may be what opens the GPU.
+                    if not self._ceiling_is_final and _retry.is_on_a_gpu():
+                        self._ceiling, self._ceiling_is_final = _retry.NO_CEILING, True
+                done += size
+                advance(size)
         return _join.join(parts) if join is None else join(parts)
 
-    def _ceiling(self) -> int:
-        return self._max_size or (_retry.NO_CEILING if _retry.is_on_a_gpu() else self._start)
-
-    def _next_size(self, ceiling: int) -> int:
+    def _next_size(self) -> int:
         fits, fails = self._bracket
         if fails and self._calm >= _PATIENCE:
             return fails
         # A short input proves nothing about the size in use.
         if fits < self._size:
             return self._size
-        return self._bracket.next_size(self._start, ceiling) or fits
+        return self._bracket.next_size(self._size, self._ceiling) or fits
 
     def _run(
         self, function: Callable[..., Any], slices: list[Any], size: int, parts: list[Any]

@@ -27,7 +27,8 @@ _OUT_OF_MEMORY = re.compile(
     | (can't|cannot|can[ ]not|could[ ]not|couldn't|failed[ ]to|unable[ ]to)[ ]allocate
       [ ](\w+[ ])?(memory|buffer|request[ ]for|[0-9])
     | not[ ]enough[ ]memory | insufficient[ ]memory | bad[ _]alloc(ation)?\b
-    | memory[ _]?allocation[ ]failed | (cuda|hip)ErrorMemoryAllocation
+    | (memory|resource|blas|solver|sparse)[ _]?allocation[ ]failed
+    | (cuda|hip)ErrorMemoryAllocation | RESOURCE_EXHAUSTED:.{0,200}allocat
     | (?-i:\bOOM\b)[ ](when|trying) | failed[ ]with[ ]OOM
     # cuBLAS, cuDNN, cuFFT, cuRAND, cuSOLVER, cuSPARSE, MKL, and their HIP and ROCm twins.
     | (status|fft|error)_?((device|host)_)?alloc(ation)?_?failed

@@ -63,6 +63,7 @@ def test_a_new_thread_and_a_child(cluster, isolate, in_thread):
         assert early.to_torch() == device.to_torch() == torch.empty(1, device="cuda").device
         ask = "import rankmap; print(rankmap.physical_device().uuid, end='')"
         child = subprocess.check_output([sys.executable, "-c", ask], text=True)
+        assert ThreadPoolExecutor().submit(lambda: rankmap.bind() and uuid()).result() == uuid()
         report([ThreadPoolExecutor().submit(uuid).result(), child, device.ordinal])
     """
     seen = cluster.nvidia(2).with_runtime().python(code)

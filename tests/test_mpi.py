@@ -61,6 +61,14 @@ def test_communicators_that_cannot_be_used(cluster):
 
 
 @pytest.mark.any_mpi
+def test_a_rank_that_a_split_left_out_raises_and_strands_nobody(cluster):
+    code = "report(failure(rankmap.nbytes_avail_mapper, comm.Split(0 if rank else MPI.UNDEFINED)))"
+    outsider, *members = cluster.nvidia(1).job(3, code)
+    assert "this rank is not a member" in outsider
+    assert members == ["no error"] * 2
+
+
+@pytest.mark.any_mpi
 def test_the_users_pending_messages_are_left_alone(cluster):
     code = """
         request = comm.irecv(source=MPI.ANY_SOURCE, tag=MPI.ANY_TAG)

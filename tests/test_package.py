@@ -139,7 +139,7 @@ def test_it_installs_and_runs_outside_the_checkout(cluster, checkout, tmp_path, 
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for step in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
             succeed("git", *step, cwd=checkout)
-        requirement = f"rankmap[mpich] @ git+file://{checkout}"
+        requirement = f"rankmap[mpich] @ git+file://localhost{checkout}"
     programs = tmp_path / "venv/bin"
     succeed(sys.executable, "-m", "venv", programs.parent)
     succeed(programs / "pip", "install", requirement)

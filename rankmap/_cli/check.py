@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+import traceback
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from rankmap import _machine, _mpi
 from rankmap._cli import survey
 from rankmap._cli.arguments import Parser, complain
-from rankmap._errors import LauncherError, RankFailedError, RankmapError
+from rankmap._errors import LauncherError, RankmapError
 from rankmap._probe import machine_file, recorded
 from rankmap._rules import findings, launchers, policies
 from rankmap._rules.findings import Survey
@@ -50,14 +51,19 @@ def main(argv: list[str]) -> int:
             if not options or wrong:
                 raise ValueError(wrong)
             team.require_same(policy=options.policy, allocate=options.allocate)
-        return _run(comm, options)
-    except ValueError as error:
+    except ValueError as error:  # raised on every rank
         with team.call("check"):
             if _speaks(team):
                 complain("check", error, 2)
         return _leave(team, 2)
-    except RankFailedError:
-        return 1  # the rank at fault has its own error to print
+    try:
+        return _run(comm, options)
+    except Exception:
+        if comm is not None and team.size > 1:
+            # Nothing expected comes here, and the other ranks may be waiting for this one.
+            traceback.print_exc()
+            comm.Abort(1)
+        raise
 
 
 def _parser() -> Parser:

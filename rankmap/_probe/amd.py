@@ -84,7 +84,8 @@ def activity(gpu: Gpu) -> Activity:
 
 def started() -> bool:
     """Whether ROCm has started in this process, and so has read the masks."""
-    return any(os.path.realpath(path) == _KFD for path in _numbered("/proc/self/fd"))
+    descriptors = _numbered("/proc/self/fd") if os.path.exists(_KFD) else ()
+    return any(os.path.realpath(path) == _KFD for path in descriptors)
 
 
 def _identify(index: int, facts: dict[str, int], minor: int, first: bool) -> Gpu:

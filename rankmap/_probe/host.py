@@ -50,7 +50,12 @@ def memory() -> list[Reading]:
 
 
 def disk(scratch: str | None) -> Reading:
-    folder = tempfile.gettempdir() if scratch is None else scratch
+    try:
+        folder = tempfile.gettempdir() if scratch is None else scratch
+    except OSError as error:
+        raise MemoryQueryError(
+            f"The disk share can't be read: {error.strerror}.\nSet TMPDIR, or pass scratch=."
+        ) from None
     try:
         status, space = os.stat(folder), os.statvfs(folder)
     except (OSError, ValueError) as error:

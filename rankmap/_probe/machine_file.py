@@ -20,7 +20,7 @@ _MAX_NUMBER = 1 << 60
 
 _SHORTHAND = re.compile(
     r"(?:([0-9]{1,9})\s*[x*\N{MULTIPLICATION SIGN}]\s*)?"
-    r"([0-9]{1,6}(?:\.[0-9]{1,6})?)\s*([mgt])(?:i?b|i)?",
+    r"([0-9]{1,12}(?:\.[0-9]{1,6})?)\s*([mgt])(?:i?b|i)?",
     re.IGNORECASE,
 )
 

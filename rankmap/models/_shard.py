@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rankmap import _mpi
 from rankmap._distributed import init_torch_distributed
+from rankmap._errors import RankFailedError
+from rankmap._text import host_name
 from rankmap.models import _plan
 from rankmap.models._extra import need
 from rankmap.models._plan import Split
@@ -21,28 +23,53 @@ def shard(module: _Module, comm: "Intracomm | None", plan: Any = "auto") -> _Mod
 
     `plan` is the model's own, or a dict from module patterns to styles. All values are rank 0's,
     and what has no entry is replicated. Under NCCL the module moves to this rank's GPU.
+    Under torchrun, `comm` is None.
     """
     team = _mpi.team_of(comm)
     with team.call("shard"):
         if comm is None:
-            raise TypeError("comm is None; shard needs an mpi4py communicator, so that all agree.")
-        splits = _plan.resolve(module, plan, team.size)
-        team.require_same(plan=_digest(splits), parameters_and_buffers=_digest(_outline(module)))
-        device = init_torch_distributed(comm)
+            device = init_torch_distributed()
+            splits = _agree_through_torch(module, plan)
+        else:
+            splits = _plan.resolve(module, plan, team.size)
+            team.require_same(**_digests(module, splits))
+            device = init_torch_distributed(comm)
         _apply(team, module, splits, device.to_torch())
     return module
 
 
-def _digest(value: object) -> str:
-    return blake2b(repr(value).encode(), digest_size=4).hexdigest()
+def _agree_through_torch(module: Any, plan: Any) -> dict[str, Split]:
+    """Under torchrun, only torch's own group can carry a refusal to the other ranks."""
+    dist = need("torch.distributed")
+    said: list[Any] = [None] * dist.get_world_size()
+    try:
+        splits = _plan.resolve(module, plan, len(said))
+        digests = _digests(module, splits)
+    except Exception as error:
+        dist.all_gather_object(said, (host_name(), _mpi.story(error)))
+        raise
+    dist.all_gather_object(said, (host_name(), digests))
+    for rank, (host, theirs) in enumerate(said):
+        if isinstance(theirs, str):
+            raise RankFailedError(f"rank {rank} on {host} failed in shard: {theirs}")
+        if theirs != said[0][1]:
+            raise ValueError(
+                f"The ranks must pass the same plan and parameters, but those of rank {rank} on "
+                f"{host} differ from rank 0's."
+            )
+    return splits
+
+
+def _digests(module: Any, splits: dict[str, Split]) -> dict[str, str]:
+    outline = [(name, t.shape, t.dtype, t.requires_grad, t.is_cpu) for name, t in _tensors(module)]
+    return {
+        name: blake2b(repr(value).encode(), digest_size=4).hexdigest()
+        for name, value in (("plan", splits), ("parameters", outline))
+    }
 
 
 def _tensors(module: Any) -> list[tuple[str, Any]]:
     return [*module.named_parameters(), *module.named_buffers()]
-
-
-def _outline(module: Any) -> list[object]:
-    return [(name, t.shape, t.dtype, t.requires_grad, t.is_cpu) for name, t in _tensors(module)]
 
 
 def _apply(team: _mpi.Team, module: Any, splits: dict[str, Split], own_device: Any) -> None:

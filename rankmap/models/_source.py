@@ -17,7 +17,7 @@ def config_of(name: str, model_class: Any) -> Any:
     transformers = need("transformers")
     path = os.path.join(name, _CONFIG) if os.path.isdir(name) else _download(name)
     try:
-        settings = json.loads(Path(path).read_bytes())
+        settings = json.loads(Path(path).read_text("utf-8"))  # as transformers reads it
         kind = settings["model_type"]
         if not isinstance(kind, str):
             raise TypeError("model_type is not a string")
@@ -30,9 +30,11 @@ def config_of(name: str, model_class: Any) -> Any:
     if getattr(own, "model_type", None) != kind and kind not in transformers.CONFIG_MAPPING:
         raise unknown_model(name, f"the model type {kind!r}", "auto_map" in settings)
     try:
-        if getattr(own, "model_type", None) != kind:
-            own = transformers.CONFIG_MAPPING[kind]
-        return own.from_dict(settings)  # type: ignore[union-attr]
+        if own and own.model_type == kind:
+            return own.from_pretrained(os.path.dirname(path))
+        return transformers.AutoConfig.from_pretrained(
+            os.path.dirname(path), trust_remote_code=False
+        )
     except Exception as error:  # transformers checks the fields with errors of many types
         raise ValueError(f"{name!r} has a wrong {_CONFIG}: {error}\nCorrect that file.") from error
 

@@ -91,6 +91,27 @@ def test_a_fault_on_one_rank_leaves_the_others_their_answers(cluster):
     assert [(f["code"], f["ranks"]) for f in document["findings"]] == [("no-device", [1])]
 
 
+@pytest.mark.parametrize(
+    ("fault", "printed"),
+    [
+        ("tempfile._candidate_tempdir_list = list", "rank 1: The disk share can't be read"),
+        ("os.sched_getaffinity = None", "TypeError"),
+    ],
+    ids=["no temporary folder", "unforeseen"],
+)
+def test_a_broken_host_on_one_rank_hangs_nothing(cluster, fault, printed):
+    code = f"""
+        import runpy, tempfile
+        assert os.environ["PMI_SIZE"] == "2"
+        if rank:
+            {fault}
+        runpy.run_module("rankmap.check", run_name="__main__")
+    """
+    done = cluster.nvidia(2).command(sys.executable, cluster.script(code), ranks=2, timeout=60)
+    assert done.returncode != 0
+    assert printed in done.stdout + done.stderr
+
+
 @pytest.mark.any_mpi
 def test_a_wrong_call_is_reported_once(cluster):
     done = cluster.check("--banana", ranks=2)

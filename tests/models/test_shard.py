@@ -102,6 +102,17 @@ def test_real_smollm2_gives_its_unsharded_logits_on_3_ranks(cluster):
         assert (head, keys) == (49152 * 576 // 3, 64 * 576)
 
 
+def test_under_torchrun(cluster):
+    code = """
+    comm = None
+    model = compare(lambda seed: small_llama(seed=seed), TOKENS)
+    error = failure(rankmap.models.shard, small_llama(), None, {} if rank else "auto")
+    report([held(model.lm_head.weight) // 64, error.partition(" ")[0], "plan is empty" in error])
+    """
+    results = cluster.torchrun(2, COMPARE + code)
+    assert results == [[51, "RankFailedError:", True], [50, "ValueError:", True]]
+
+
 def test_a_refusal_comes_on_every_rank_before_any_change(cluster):
     code = """
     def refused(model, plan):

@@ -91,7 +91,7 @@ def test_the_dtype_comes_from_the_weights_where_the_config_has_none(tmp_path):
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     del config["dtype"]
-    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    (tmp_path / "config.json").write_text(json.dumps(config))
     assert size_of(str(tmp_path)) == held(model)
 
 
@@ -163,6 +163,7 @@ def test_remote_code_is_refused_and_never_run(tmp_path, kind):
     [
         (None, "no usable config.json"),
         ('{"model_type": "lla', "no usable config.json"),
+        ('\ufeff{"model_type": "llama"}', "Unexpected UTF-8 BOM"),
         ('{"model_type": "banana"}', "'banana', which this transformers doesn't know"),
         ('{"model_type": "llama"}', "Pass model_class="),
         ('{"model_type": "llama", "hidden_size": "big"}', "wrong config.json"),
@@ -171,7 +172,7 @@ def test_remote_code_is_refused_and_never_run(tmp_path, kind):
 )
 def test_wrong_folders(tmp_path, text, cause):
     if text:
-        (tmp_path / "config.json").write_text(text)
+        (tmp_path / "config.json").write_text(text, "utf-8")
     with pytest.raises(ValueError, match=cause):
         size_of(tmp_path)
 
