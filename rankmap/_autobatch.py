@@ -61,12 +61,8 @@ class AutoBatch:
                 slices = [array[done : done + size] for array in arrays]
                 if not self._run(function, slices, size, parts):
                     continue
-                if not done and size < total:
-                    if join is None:
-                        _join.layout(parts[0])  # fail now, not after all the work
-                    # Asked only now, because the function may be what opens the GPU.
-                    if not self._ceiling_is_final and _retry.is_on_a_gpu():
-                        self._ceiling, self._ceiling_is_final = _retry.NO_CEILING, True
+                if not done and join is None:
+                    _join.layout(parts[0])  # fail now, not after all the work
                 done += size
                 advance(size)
         return _join.join(parts) if join is None else join(parts)
@@ -90,6 +86,9 @@ class AutoBatch:
             parts.append(result)
             self._bracket = self._bracket.after(size, True)
             self._calm += 1
+            # Asked after a call, because the function may be what opens the GPU.
+            if not self._ceiling_is_final and self._calm % _PATIENCE == 1 and _retry.is_on_a_gpu():
+                self._ceiling, self._ceiling_is_final = _retry.NO_CEILING, True
             if size > self._size:
                 self._resize(size, "a larger batch fits")
             return True

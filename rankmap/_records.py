@@ -7,7 +7,6 @@ query.
 from typing import Any, NamedTuple
 
 MIB = 1 << 20
-GIB = 1 << 30
 
 
 class Gpu(NamedTuple):

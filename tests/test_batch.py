@@ -152,6 +152,7 @@ TORCH_SEARCH = """
 """
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
     ("ranks", "fraction", "gib"), [(1, 1.0, 79.5), (2, 0.9, 39.5), (2, 0.25, 20)]
 )

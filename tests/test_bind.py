@@ -14,6 +14,7 @@ def contexts(cluster):
     return sorted(gpu for _, gpu in cluster.log("context"))
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
     "before",
     ["import torch; rankmap.bind()", "rankmap.bind(); import torch"],
@@ -70,11 +71,13 @@ def test_a_new_thread_and_a_child(cluster, isolate, in_thread):
     assert seen == [uuid_of(in_thread), uuid_of(in_thread), 0 if isolate else 1]
 
 
+@pytest.mark.any_mpi
 def test_after_isolate_sharers_are_counted_from_the_wider_mask(cluster):
     code = "report(rankmap.nbytes_avail_mapper().sharers['device'])"
     assert cluster.nvidia(2).job(3, code, before="rankmap.bind(isolate=True)") == [2, 1, 2]
 
 
+@pytest.mark.any_mpi
 def test_a_rank_that_passes_its_cap_fails_and_its_neighbour_does_not(cluster):
     code = """
         import torch
@@ -92,6 +95,7 @@ def test_a_rank_that_passes_its_cap_fails_and_its_neighbour_does_not(cluster):
     assert results == [[3596, "OutOfMemoryError", "no error"], [3596, "", "no error"]]
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
     ("cards", "pinned", "gpus", "reason"),
     [
@@ -113,6 +117,7 @@ def test_nearest(cluster, cards, pinned, gpus, reason):
     assert all(reason in each for each in reasons)
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
     ("cards", "given", "cores"),
     [
@@ -132,6 +137,7 @@ def test_pin_cpus(cluster, cards, given, cores):
     assert cluster.nvidia(*cards).job(2, code) == cores
 
 
+@pytest.mark.any_mpi
 def test_rocm(cluster):
     code = """
         import ctypes
@@ -173,12 +179,14 @@ def test_a_failed_bind_changes_nothing_and_raises_everywhere(cluster, second, be
     assert first.startswith("RankFailedError: rank 1 on")
 
 
+@pytest.mark.any_mpi
 def test_an_exclusive_gpu_that_is_taken(cluster):
     errors = sorted(cluster.nvidia(Card(exclusive=True)).job(2, FAILED_BIND))
     assert [error.partition(":")[0] for error in errors] == ["BindError", "RankFailedError"]
     assert all("exclusive mode" in error for error in errors)
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
     ("fault", "before", "cause"),
     [
@@ -194,6 +202,7 @@ def test_a_torch_that_cannot_follow(cluster, fault, before, cause):
     assert cause in error
 
 
+@pytest.mark.any_mpi
 def test_ranks_must_agree_on_the_policy(cluster):
     code = "report(failure(rankmap.bind, comm, policy=['block', 'nearest'][rank]))"
     assert all("must pass the same policy" in error for error in cluster.nvidia(1).job(2, code))

@@ -41,6 +41,7 @@ def test_with_one_mask_each_every_rank_has_ordinal_0_and_a_whole_gpu(cluster):
     assert results == [[rank, 7552, 1] for rank in range(8)]
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize("asked", ["comm", "comm.Split(rank // 2)", "None"])
 def test_4_ranks_on_one_gpu_each_allocate_their_whole_share(cluster, asked):
     code = f"""
@@ -56,6 +57,7 @@ def test_4_ranks_on_one_gpu_each_allocate_their_whole_share(cluster, asked):
     assert cluster.nvidia(1).with_runtime().job(4, code) == [[1408, 560]] * 4
 
 
+@pytest.mark.any_mpi
 def test_a_rank_with_a_context_is_not_charged_for_another(cluster):
     code = """
         if rank:
@@ -93,6 +95,7 @@ def test_ranks_outside_comm_are_assumed_and_explain_says_so(cluster):
     assert cluster.nvidia(2).job(4, code) == [expected] * 4
 
 
+@pytest.mark.any_mpi
 def test_a_named_device_is_shared_with_whoever_names_it(cluster):
     code = """
         device = rankmap.visible_devices()[1 if rank < 2 else 0]
@@ -114,6 +117,7 @@ def test_spawned_ranks_are_counted_over_the_merged_communicator(cluster):
     assert cluster.nvidia(1).job(2, code) == [[1408, 4]] * 2
 
 
+@pytest.mark.any_mpi
 def test_on_the_cpu_device_and_host_are_the_same_bytes(cluster):
     code = """
         avail = rankmap.nbytes_avail_mapper(comm, reserve={"device": GIB, "host": GIB})

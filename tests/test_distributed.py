@@ -36,6 +36,7 @@ def test_a_lone_process(cluster):
     assert cluster.python(ADD_UP.format(comm="None")) == ["gloo", 1, 0, 1, 0]
 
 
+@pytest.mark.any_mpi
 def test_ranks_with_their_own_gpus_get_nccl(cluster):
     # NCCL connects at its first collective, which the stand-in can't run.
     code = """
@@ -48,6 +49,7 @@ def test_ranks_with_their_own_gpus_get_nccl(cluster):
     assert cluster.nvidia(2).with_runtime().job(2, code) == [["nccl", "0"], ["nccl", "1"]]
 
 
+@pytest.mark.any_mpi
 def test_two_jobs_on_one_node_do_not_fight_over_a_port(cluster):
     # Each job stays up until all four ranks have started their groups.
     code = """
@@ -65,6 +67,7 @@ def test_two_jobs_on_one_node_do_not_fight_over_a_port(cluster):
     assert [job.result() for job in jobs] == [[2, 2], [4, 4]]
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_accelerate_sees_the_whole_job(cluster, gpus):
     code = """
@@ -88,6 +91,7 @@ def test_accelerate_on_the_cpus_of_two_nodes(cluster):
     assert cluster.job(2, code, launcher=on_nodes(2, 1)) == [[0, 2], [1, 2]]
 
 
+@pytest.mark.any_mpi
 def test_refusals_come_on_every_rank(cluster):
     code = """
         start = rankmap.init_torch_distributed

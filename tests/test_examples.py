@@ -33,6 +33,7 @@ def test_a_users_pytest_mpi_tests_pass_with_one_gpu_and_with_none(cluster, gpus)
     assert len(cluster.log("context")) == 2 * gpus
 
 
+@pytest.mark.any_mpi
 def test_devito_gets_integers_that_add_up_where_its_own_mapper_fails(cluster):
     code = f"""
         import runpy

@@ -54,6 +54,7 @@ def test_the_first_device_query_under_an_unknown_launcher(cluster):
     assert min(cluster.nvidia(2).job(2, code)) >= 10
 
 
+@pytest.mark.any_mpi
 def test_process_groups_and_models(cluster):
     code = """
         import torch, torch.distributed as dist

@@ -21,6 +21,7 @@ def test_simulate_sets_the_real_masks_aside_and_nests(monkeypatch):
         rankmap.memory(device)
 
 
+@pytest.mark.any_mpi
 def test_the_variable_keeps_the_masks_and_bind_touches_no_device(cluster):
     code = """
         device = rankmap.bind(comm, isolate=True, limit_memory=True, pin_cpus=True)

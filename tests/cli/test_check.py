@@ -217,6 +217,7 @@ def test_names_from_a_file_stay_plain_text(cluster):
     assert "\x1b" not in done.stdout
 
 
+@pytest.mark.any_mpi
 def test_allocate_holds_every_share_at_once(cluster):
     done = cluster.nvidia(1).with_runtime().check("--allocate", ranks=2)
     assert done.returncode == 0
@@ -225,6 +226,7 @@ def test_allocate_holds_every_share_at_once(cluster):
     assert [gpu for _, gpu in cluster.log("context")] == [0, 0]
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
     ("cards", "fault", "cause"),
     [

@@ -24,6 +24,7 @@ def test_a_c_program_with_mpi(cluster):
     ]
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(("policy", "gpus"), [("cyclic", [0, 1, 0, 1]), ("block", [0, 0, 1, 1])])
 def test_shares_inside_the_program_still_add_up(cluster, policy, gpus):
     code = """
@@ -70,6 +71,7 @@ def test_with_no_gpu_the_program_just_runs(cluster):
     assert (done.returncode, done.stdout) == (0, "unset\n")
 
 
+@pytest.mark.any_mpi
 def test_pin_cpus(cluster):
     first, second = sorted(os.sched_getaffinity(0))[:2]
     cluster.nvidia(Card(cpus=(second,)), Card(cpus=(first,)))

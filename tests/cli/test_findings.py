@@ -19,6 +19,7 @@ def found(document):
     return ranks
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
     ("cards", "ranks", "env", "expected"),
     [

@@ -42,6 +42,7 @@ def test_a_device_is_found_again_by_its_uuid():
         assert [(each, each.ordinal) for each in parse_devices([device])] == [(device, 3)]
 
 
+@pytest.mark.any_mpi
 def test_a_bare_cuda_is_the_ranks_own_gpu(cluster):
     code = "report([d.ordinal for d in rankmap.models.parse_devices('cuda', comm)])"
     assert cluster.nvidia(2).job(2, code) == [[0], [1]]

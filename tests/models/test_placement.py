@@ -50,6 +50,11 @@ def test_a_gpu_whose_memory_cannot_be_read_is_skipped(tmp_path):
     assert "cuda:0, simulated) was skipped, because its memory can't be read" in placement.reason
 
 
+def test_a_gpu_that_was_not_asked_for_gets_nothing():
+    with simulate("4x900MiB"):
+        assert set(plan_placement(GPT2, devices="0,2,3").device_map.values()) == {0, 2, 3}
+
+
 def test_when_nothing_fits_the_error_gives_the_figures_and_the_layer():
     with simulate("8x740MiB"), pytest.raises(DoesNotFitError) as caught:
         plan_placement(GPT2)
@@ -74,6 +79,7 @@ def test_nothing_spills_to_disk(cluster):
     assert "is only 8.0 GiB" in error
 
 
+@pytest.mark.any_mpi
 def test_ranks_get_their_own_gpus_or_shares(cluster):
     code = """
     pair = comm.Split(rank // 2)
@@ -90,6 +96,7 @@ def test_ranks_never_take_each_others_gpus_with_or_without_comm(cluster):
     assert results == [[[0, 1], [0, 2]], [[2, 3], [1, 3]]] * 2
 
 
+@pytest.mark.any_mpi
 def test_if_one_rank_falls_back_or_fails_all_do(cluster):
     code = """
     gib = [1, 12][rank]

@@ -34,6 +34,7 @@ COMPARE = """
 """
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_classifier_gives_rank_0s_logits_and_gradients(cluster, ranks):
     code = """
@@ -51,6 +52,7 @@ def test_a_classifier_gives_rank_0s_logits_and_gradients(cluster, ranks):
     assert (sum(up), max(up)) == (90 * 64, -(-90 // ranks) * 64)
 
 
+@pytest.mark.any_mpi
 def test_other_plans_and_ties(cluster):
     code = """
     def tied(seed):
@@ -75,6 +77,7 @@ def test_other_plans_and_ties(cluster):
     assert cluster.job(2, COMPARE + code) == [names] * 2
 
 
+@pytest.mark.any_mpi
 def test_50257_rows_over_5_ranks_lose_none(cluster):
     code = """
     def build(seed):
@@ -87,6 +90,7 @@ def test_50257_rows_over_5_ranks_lose_none(cluster):
     assert cluster.job(5, COMPARE + code) == [[10052] * 2] * 4 + [[10049] * 2]
 
 
+@pytest.mark.any_mpi
 def test_real_smollm2_gives_its_unsharded_logits_on_3_ranks(cluster):
     code = f"""
     model = transformers.AutoModelForCausalLM.from_pretrained({SMOLLM!r}, dtype=torch.float32)
@@ -113,6 +117,7 @@ def test_under_torchrun(cluster):
     assert results == [[51, "RankFailedError:", True], [50, "ValueError:", True]]
 
 
+@pytest.mark.any_mpi
 def test_a_refusal_comes_on_every_rank_before_any_change(cluster):
     code = """
     def refused(model, plan):

@@ -17,6 +17,7 @@ def test_the_order_is_the_topologys_and_not_the_buss(cluster):
     ]
 
 
+@pytest.mark.any_mpi
 def test_two_masks_apply_in_turn_and_ranks_divide_a_gpu(cluster):
     code = """
         avail = rankmap.nbytes_avail_mapper(comm)

@@ -11,6 +11,7 @@ from tests.driver.hardware import GIB, MIB, cgroup_files
 HOST = "report(rankmap.nbytes_avail_mapper(comm)['host'] / GIB)"
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
     ("groups", "gib"),

@@ -116,6 +116,7 @@ def test_no_wrong_field_gets_past_as_a_crash(tmp_path_factory, data, value):
     assert answer.replace("\n", "").isprintable()
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
     "install",
     [

@@ -65,11 +65,13 @@ def test_mig_slices_have_their_own_memory(cluster, mask, driver, slices):
     assert seen == [[MIG[number], 0, (40, 10)[number]] for number in slices]
 
 
+@pytest.mark.any_mpi
 def test_ranks_on_two_slices_of_one_card_share_nothing(cluster):
     code = "report(rankmap.nbytes_avail_mapper(comm)['device'] // MIB)"
     assert cluster.nvidia(SLICED).job(2, code) == [40960 - 640, 10240 - 640]
 
 
+@pytest.mark.any_mpi
 def test_mps_renumbers_the_devices_and_caps_the_share(cluster):
     cluster.nvidia(4, mps_mask="3,1")
     env = {"CUDA_MPS_PIPE_DIRECTORY": "pipes", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "0=4G"}
@@ -80,6 +82,7 @@ def test_mps_renumbers_the_devices_and_caps_the_share(cluster):
     assert cluster.job(2, code, env=env) == [[3, 4096 - 640], [1, 7552]]
 
 
+@pytest.mark.any_mpi
 def test_unified_memory_is_one_pool_with_the_host(cluster):
     code = """
         memory, avail = rankmap.memory(), rankmap.nbytes_avail_mapper(comm)

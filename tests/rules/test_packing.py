@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankmap._records import GIB, MIB
 from rankmap._rules.packing import Offer, Request, allot, fewest, load_of
 from rankmap._rules.shares import CONTEXT
+from tests.driver.hardware import GIB, MIB
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankmap import MemoryQueryError
-from rankmap._records import GIB, MIB, Pool
+from rankmap._records import Pool
 from rankmap._rules import shares
 from rankmap._rules.shares import CONTEXT, Absent
+from tests.driver.hardware import GIB, MIB
 from tests.rules.machines import NVIDIA
 
 BYTES = st.integers(0, 100 * GIB)
