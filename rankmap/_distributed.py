@@ -81,11 +81,8 @@ def _start(team: _mpi.Team, device: Device, backend: str | None, dist: Any) -> N
     if team.has_comm:
         here = team.neighbour_objects(identity)
         own_gpus = bool(team.lowest([bool(identity) and here.count(identity) == 1])[0])
-        store, rank, size = (
-            _store_over_mpi(team, len(here) == team.size, dist),
-            team.rank,
-            team.size,
-        )
+        rank, size = team.rank, team.size
+        store = _store_over_mpi(team, len(here) == size, dist)
     else:
         store, rank, size = _store_from_launcher(team, dist)
         # torchrun keeps one store across restarts, and a process may start a group twice.

@@ -78,10 +78,8 @@ def _dtype(dtype: Any, torch: Any) -> Any:
         if name == "auto":
             return None
         found = vars(torch).get(_DTYPES.get(name, name))
-    if dtype is not None and found not in (
-        torch.float64,
-        *(vars(torch)[n] for n in _DTYPES.values()),
-    ):
+    floats = torch.float64, torch.float32, torch.float16, torch.bfloat16
+    if dtype is not None and found not in floats:
         raise ValueError(
             f"dtype is {dtype!r}; it must be float64, float32, float16 or bfloat16. For smaller "
             "weights, pass bits=."
@@ -139,14 +137,7 @@ def _build(name: str, config: Any, model_class: Any, dtype: Any) -> Any:
         # accelerate's init_empty_weights would untie the weights.
         with need("torch").device("meta"):
             return build(config, **options)
-    except (
-        ValueError,
-        TypeError,
-        AttributeError,
-        KeyError,
-        ArithmeticError,
-        RuntimeError,
-    ) as error:
+    except Exception as error:  # a wrong field can fail anywhere in the model's own code
         raise ValueError(
             f"{model_class.__name__} can't be built from {name!r}: {str(error)[:300]}\nCheck its "
             "config, or pass another model_class."

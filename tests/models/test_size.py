@@ -158,6 +158,14 @@ def test_remote_code_is_refused_and_never_run(tmp_path, kind):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_kernel_that_the_config_names_is_not_fetched(tmp_path):
+    model = small_llama()
+    settings = model.config.to_dict() | {"architectures": ["LlamaForCausalLM"]}
+    settings["attn_implementation"] = str(tmp_path / "someone/kernel")
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert size_of(tmp_path) == held(model)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
