@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -101,8 +102,17 @@ def _start(team: _mpi.Team, device: Device, backend: str | None, dist: Any) -> N
     team.lowest(())  # torch's own start waits for every rank, so all must have come this far
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     if backend == "gloo":
-        # gloo's threads abort the process if they still hold a tensor when Python shuts down.
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish, dist)
+
+
+def _let_gloo_finish(dist: Any) -> None:
+    """gloo's threads abort the process if they still hold a tensor when Python shuts down."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # That joins them only if nothing else holds the group, and a DTensor's mesh does. They then
+    # need a turn with the GIL, and torch has no call that waits for them.
+    time.sleep(0.2)
 
 
 def _store_over_mpi(team: _mpi.Team, one_node: bool, dist: Any) -> Any:

@@ -106,6 +106,32 @@ def test_real_smollm2_gives_its_unsharded_logits_on_3_ranks(cluster):
         assert (head, keys) == (49152 * 576 // 3, 64 * 576)
 
 
+def test_jobs_that_end_right_after_a_collective_exit_cleanly(cluster):
+    # Left to itself, gloo aborts about one such job in ten. Forking spares the imports.
+    code = """
+        import socket, torch, torch.distributed.tensor, torch._dynamo
+        statuses = []
+        for _ in range(12):
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
+            children = []
+            for rank in "0123":
+                children.append(os.fork())
+                if not children[-1]:
+                    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="4", LOCAL_SIZE="4")
+                    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 4))
+                    rankmap.models.shard(model, None, {"0": "colwise", "1": "rowwise"})
+                    model(torch.ones(2, 4, requires_grad=True)).sum().backward()
+                    assert torch.distributed.get_world_size() == 4
+                    sys.setswitchinterval(100)
+                    torch.distributed.all_reduce(torch.tensor(1))
+                    sys.exit()
+            statuses += [os.waitpid(child, 0)[1] for child in children]
+        report(statuses)
+    """
+    assert cluster.python(code, MASTER_ADDR="127.0.0.1") == [0] * 48
+
+
 def test_under_torchrun(cluster):
     code = """
     comm = None
