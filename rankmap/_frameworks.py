@@ -116,13 +116,8 @@ class _Cupy(Framework):
         current, driver = self._module.cuda.runtime.getDevice(), cuda.started()
         if current != ordinal and driver and not driver.context_state(current):
             # Going back through cupy would open a context on the device that this thread is on.
-            before = driver.current()
-            driver.call("cuCtxSetCurrent", driver.retain(ordinal))
-            try:
+            with driver.inside(ordinal):
                 return int(self._module.get_default_memory_pool().free_bytes())
-            finally:
-                driver.call("cuCtxSetCurrent", before)
-                driver.release(ordinal)
         return int(self._on(ordinal, lambda pool: pool.free_bytes()))
 
     def uuid(self, ordinal: int) -> bytes:

@@ -7,7 +7,6 @@ which meets whichever vote the others reach next. So no rank is left waiting in 
 rankmap never imports `mpi4py.MPI` itself: that would start MPI.
 """
 
-import pickle
 import sys
 import threading
 from array import array
@@ -75,6 +74,11 @@ class Team:
 
     def broadcast(self, item: _T, root: int = 0) -> _T:
         return item
+
+    def first_complaint(self, complaint: str) -> str:
+        """The complaint of the lowest rank that has one, or "" if none has."""
+        who = self.lowest([self.rank if complaint else self.size])[0]
+        return self.broadcast(complaint, who) if who < self.size else ""
 
     def require_same(self, **arguments: object) -> None:
         """Raise ValueError on every rank unless all passed what rank 0 did."""
@@ -191,18 +195,18 @@ class _MpiTeam(Team):
         return [rows[start : start + width] for start in range(0, len(rows), width)]
 
     def neighbour_objects(self, item: _T) -> list[_T]:
-        return [pickle.loads(each) for each in self._node.allgather(self._sealed(item))]
+        return [self._mpi.pickle.loads(each) for each in self._node.allgather(self._sealed(item))]
 
     def gather(self, item: _T) -> list[_T]:
-        return [pickle.loads(each) for each in self._all.gather(self._sealed(item)) or ()]
+        return [self._mpi.pickle.loads(each) for each in self._all.gather(self._sealed(item)) or ()]
 
     def broadcast(self, item: _T, root: int = 0) -> _T:
-        received: _T = pickle.loads(self._all.bcast(self._sealed(item), root))
+        received: _T = self._mpi.pickle.loads(self._all.bcast(self._sealed(item), root))
         return received
 
     def _sealed(self, item: object) -> bytes:
         """Pickle, then vote: an item that can't be pickled must fail before the message."""
-        data = pickle.dumps(item)
+        data: bytes = self._mpi.pickle.dumps(item)
         self._vote(())
         return data
 

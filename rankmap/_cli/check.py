@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
     team = _mpi.team_of(comm)
     try:
         with team.call("check"):
-            wrong = team.broadcast(next(filter(None, team.gather(wrong)), ""))
+            wrong = team.first_complaint(wrong)
             if not options or wrong:
                 raise ValueError(wrong)
             team.require_same(policy=options.policy, allocate=options.allocate)

@@ -14,7 +14,7 @@ from rankmap._errors import LauncherError, MemoryQueryError, RankFailedError, Ra
 from rankmap._probe import cpus
 from rankmap._probe.machine import Machine
 from rankmap._records import Choice, Launch, View
-from rankmap._rules import policies, shares
+from rankmap._rules import masks, policies, shares
 from rankmap._rules.findings import Survey
 from rankmap._text import host_name, size
 
@@ -75,7 +75,7 @@ def _describe(
     if choice.gpu:
         node, activity = machine.node(), machine.activity(choice.gpu)
         survey = survey._replace(machine=node, activity=activity, mps=machine.uses_mps())
-        if choice.gpu.kind == "cuda" and not any(gpu.instance for gpu in node.gpus):
+        if choice.gpu.kind == "cuda" and not masks.has_slices(node):
             with _noting([]):  # a mask of UUIDs works even where the driver won't give the order
                 order = machine.order(machine.env)
                 survey = survey._replace(order=tuple(gpu.physical_index for gpu in order))
@@ -149,7 +149,8 @@ def _preview_node(
     ]
     disk = _budget.disk_pool(machine.disk(None))
     surveys, pools = {}, {}
-    for choice in {choice.gpu: choice for choice in choices}.values():
+    by_gpu = {choice.gpu: choice for choice in choices}
+    for choice in by_gpu.values():
         errors = []
         survey = _describe(Survey(0, "", 0, 0), machine, view, choice, require_gpu, errors)
         surveys[choice.gpu] = survey._replace(errors=tuple(errors))
@@ -157,7 +158,7 @@ def _preview_node(
             pools[choice.gpu] = [*_budget.memory_pools(machine, choice), disk]
     totals = shares.tally(shares.pack(pools.get(choice.gpu, ())) for choice in choices)
     for gpu, own in pools.items():
-        unified = gpu is None or gpu.unified
+        unified = _budget.is_unified(by_gpu[gpu])
         mine = shares.share_out(own, totals, shares.Absent(0, 0, job_size), unified, {})
         surveys[gpu] = surveys[gpu]._replace(shares=mine)
     return [

@@ -7,6 +7,8 @@ site packages, so it imports only the standard library.
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -94,36 +96,37 @@ class Driver:
     def open_contexts(self) -> list[int]:
         return [n for n in range(self._get("cuDeviceGetCount")) if self.context_state(n)]
 
+    @contextmanager
+    def inside(self, ordinal: int) -> Iterator[None]:
+        """Make a device's primary context this thread's for a while, opening it if need be."""
+        before, context = self.current(), self.retain(ordinal)
+        try:
+            self.call("cuCtxSetCurrent", context)
+            yield
+        finally:
+            self.call("cuCtxSetCurrent", before)
+            self.release(ordinal)
+
     def synchronize(self) -> None:
         """Wait for every open context. This raises if an earlier fault has broken one."""
-        before = self.current()
-        if before:
+        if self.current():
             self.call("cuCtxSynchronize")
         for ordinal in self.open_contexts():
-            self.call("cuCtxSetCurrent", self.retain(ordinal))
-            try:
+            with self.inside(ordinal):
                 self.call("cuCtxSynchronize")
-            finally:
-                self.call("cuCtxSetCurrent", before)
-                self.release(ordinal)
 
     def memory(self, ordinal: int) -> tuple[int, int]:
         """Total and free bytes. This opens a context for a moment if there is none."""
         free, total = c_size_t(), c_size_t()
-        before = self.current()
-        try:
-            context = self.retain(ordinal)
-        except DriverError as error:
-            if error.code != OUT_OF_MEMORY:
-                raise
-            self.call("cuDeviceTotalMem_v2", byref(total), self._get("cuDeviceGet", ordinal))
-            return total.value, 0
-        try:
-            self.call("cuCtxSetCurrent", context)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self.inside(ordinal))
+            except DriverError as error:
+                if error.code != OUT_OF_MEMORY:
+                    raise
+                self.call("cuDeviceTotalMem_v2", byref(total), self._get("cuDeviceGet", ordinal))
+                return total.value, 0
             self.call("cuMemGetInfo_v2", byref(free), byref(total))
-        finally:
-            self.call("cuCtxSetCurrent", before)
-            self.release(ordinal)
         return total.value, free.value
 
 

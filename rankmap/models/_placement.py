@@ -122,11 +122,13 @@ def place(
 
     request = packing.Request(tuple(layer.nbytes for layer in layers), overhead, ())
     homes, rooms, skipped = _offers.ask(team, named, request, "auto" in entries(spec))
-    host = _budget.share_out(team, machine, _job.locate(team), _CPU).nbytes["host"]
-    short = wants_gpu and homes is None
-    others = "With the node's other ranks counted, " if _job.locate(team).local_size > 1 else ""
-    why = f"{misfit} {others}{_why(rooms, skipped, layers, overhead)}"
-    shortage = _first(team, why if short else "")
+    launch = _job.locate(team)
+    host = _budget.share_out(team, machine, launch, _CPU).nbytes["host"]
+    shortage = ""
+    if wants_gpu and homes is None:
+        others = "With the node's other ranks counted, " if launch.local_size > 1 else ""
+        shortage = f"{misfit} {others}{_why(rooms, skipped, layers, overhead)}"
+    shortage = team.first_complaint(shortage)
     refusal = ""
     if shortage and wants_gpu and not (cpu_fallback or cpu):
         refusal = f"{shortage}\n{_SMALLER}, more GPUs, or cpu_fallback=True."
@@ -135,7 +137,7 @@ def place(
             f"{shortage or misfit} The host's share for {where} is only {size(host)}.\n"
             f"{_SMALLER}, or more memory."
         )
-    if refusal := _first(team, refusal):
+    if refusal := team.first_complaint(refusal):
         raise DoesNotFitError(refusal)
 
     if homes and not shortage:
@@ -153,12 +155,6 @@ def place(
         cpu = Device(_CPU, machine.simulated)
     reason = f"on the CPU, because {cpu.reason}: {demand} fits in the host's {size(host)}"
     return Placement({cpu: (sized.total, host)}, {}, sized, reason)
-
-
-def _first(team: _mpi.Team, complaint: str) -> str:
-    """The complaint of the lowest rank that has one."""
-    who = team.lowest([team.rank if complaint else team.size])[0]
-    return team.broadcast(complaint, who) if who < team.size else ""
 
 
 def _why(
