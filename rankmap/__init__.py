@@ -25,7 +25,7 @@ from rankmap._core.errors import (
     RankFailedError,
     RankmapError,
 )
-from rankmap._device import Device, physical_device, visible_devices
+from rankmap._device import Device, own_devices, physical_device, visible_devices
 from rankmap._memory import Memory, memory
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ __all__ = [
     "max_batch_size",
     "memory",
     "nbytes_avail_mapper",
+    "own_devices",
     "physical_device",
     "visible_devices",
 ]

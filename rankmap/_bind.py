@@ -1,13 +1,14 @@
 """Putting a rank on its GPU."""
 
 import warnings
+from typing import Literal
 
-from rankmap import _budget, _machine, _ranks
-from rankmap._binding import workers
+from rankmap import _binding, _budget, _machine, _ranks
 from rankmap._binding.binding import Binding, too_late_to_isolate
 from rankmap._binding.foresight import refuse_what_would_fail
 from rankmap._binding.planning import plan_own_part
-from rankmap._core.records import Assignment, Launch
+from rankmap._core.errors import whole_number
+from rankmap._core.records import Assignment, GpuCount, Launch
 from rankmap._device import Device, assignment_of, insist_on_gpu, visible_ordinal
 from rankmap._machine.machine import Machine
 from rankmap._ranks import Comm, job
@@ -33,6 +34,7 @@ def bind(
     limit_memory: bool = False,
     pin_cpus: bool = False,
     require_gpu: bool = False,
+    gpus: int | Literal["all"] = 1,
 ) -> Device:
     """Make this rank's GPU current in the calling thread, and return it. Collective.
 
@@ -43,18 +45,21 @@ def bind(
         comm: The ranks that bind together: an mpi4py communicator or a torch process group. With
             None no message is sent, so it works before MPI_Init.
         device: Bind to this, whatever the policy says.
-        policy: How a node's ranks get its GPUs: "cyclic", "block" or "nearest".
+        policy: How a node's ranks get its GPUs: "cyclic", "block", "nearest" or "topology". The
+            last also pins each rank to cores near its GPU, in place of the launcher's pinning.
         isolate: Hide the other GPUs from this process and its children.
         limit_memory: Cap each imported framework at this rank's share.
         pin_cpus: Pin the process to its part of the cores near the GPU.
         require_gpu: Raise where the answer would be the CPU.
+        gpus: How many GPUs this rank takes: 0, 1, more, or "all" to divide the node's among its
+            ranks. Ranks may differ in this only with a `comm`.
 
     Returns:
-        The device that this rank is now on.
+        The device that this rank is now on: the first of `own_devices()`, or the CPU.
 
     Raises:
         BindError: The GPU can't be opened, a framework can't follow, or `isolate` comes too late.
-        NoDeviceError: The mask is wrong, or a GPU is required and there is none.
+        NoDeviceError: The mask is wrong, or there are fewer GPUs than are required.
         LauncherError: This rank's place on its node is unknown.
         RankFailedError: Another rank failed.
 
@@ -67,10 +72,11 @@ def bind(
     try:
         with team.call("bind"):
             _check_policy(policy, team)
+            wanted = _count_of(gpus, device)
             machine, launch = _machine.current(), job.locate(team)
             options = frozenset(name for name in asked if asked[name])
-            binding, to_apply = _decide(team, machine, launch, device, policy, options)
-            if require_gpu:
+            binding, to_apply = _decide(team, machine, launch, device, policy, options, wanted)
+            if require_gpu and not binding.assignment.abstains:
                 insist_on_gpu(binding.assignment)
             return _apply(team, machine, launch, binding, to_apply)
     except BaseException as error:
@@ -87,6 +93,15 @@ def _check_policy(policy: str, team: Team) -> None:
     team.require_same(policy=str(policy))
 
 
+def _count_of(gpus: object, device: Device | None) -> GpuCount:
+    if isinstance(gpus, str) and gpus != "all":
+        raise ValueError(f'gpus is {gpus!r}; it must be an integer or "all".')
+    wanted: GpuCount = "all" if isinstance(gpus, str) else whole_number("gpus", gpus, 0)
+    if device is not None and wanted != 1:
+        raise ValueError(f"gpus is {gpus!r}, but device names one device.\nPass only one of them.")
+    return wanted
+
+
 def _decide(
     team: Team,
     machine: Machine,
@@ -94,20 +109,28 @@ def _decide(
     device: Device | None,
     policy: str,
     options: frozenset[str],
+    gpus: GpuCount,
 ) -> tuple[Binding, frozenset[str]]:
     """The binding that this call makes or renews, and the options that it has to apply."""
     named = None if device is None else assignment_of(device, machine)
     earlier = Binding.in_force(machine)
     if earlier and device in (None, Device(earlier.assignment, machine.simulated)):
-        _refuse_what_is_late(earlier, options, policy if named is None else _CYCLIC)
-        plan_own_part(team, machine, launch, policy, fixed=earlier.assignment)  # for the others
+        _refuse_what_is_late(earlier, options, policy if named is None else _CYCLIC, gpus)
+        # The others may need this rank's facts.
+        plan_own_part(team, machine, launch, policy, fixed=earlier.assignment, gpus=earlier.gpus)
         return earlier.renewed(), options & earlier.options & {"limit_memory"}
-    fixed = named and _as_seen_here(named, machine)
-    if fixed is None and policy is _CYCLIC:
-        fixed = workers.inherited(machine)
+    fixed = named and _binding.among_own(machine, launch, _as_seen_here(named, machine))
+    if fixed is None and (handed := _binding.handed_down(machine, launch)):
+        is_as_asked = gpus != 1 and gpus in ("all", len(handed.gpus))
+        fixed = handed if is_as_asked or (gpus == 1 and policy is _CYCLIC) else None
+    if fixed:
+        fixed = fixed._replace(cores=frozenset())
+        gpus = 0 if fixed.abstains else len(fixed.gpus) or 1
     pins = "pin_cpus" in options
-    mine = plan_own_part(team, machine, launch, str(policy), fixed=fixed, wants_cores=pins)
-    return Binding(machine, mine, "" if fixed else str(policy), options), options
+    policy = str(policy)
+    mine = plan_own_part(team, machine, launch, policy, fixed=fixed, wants_cores=pins, gpus=gpus)
+    binding = Binding(machine, mine, "" if fixed else policy, options, gpus)
+    return binding, options | {"pin_cpus"} if policy == "topology" else options
 
 
 def _apply(
@@ -118,7 +141,7 @@ def _apply(
     binding.check_frameworks()
     if "pin_cpus" in options:
         binding.pin()
-    if isolates:
+    if "isolate" in options:
         binding.isolate(launch)
     any_isolates, any_limits = team.on_any_rank(isolates, limits)
     if any_isolates:
@@ -129,7 +152,7 @@ def _apply(
     if any_limits:
         team.barrier()  # every context is open before any rank reads what is free
         shares = _budget.agree_on_shares(team, machine, launch, binding.assignment)
-        if limits and (shortfall := binding.cap(shares.nbytes["device"])):
+        if limits and (shortfall := binding.cap(shares.of_devices)):
             warnings.warn(shortfall, RuntimeWarning, stacklevel=4)
     bound = Device(binding.assignment, machine.simulated)
     team.barrier()  # inside another collective call, the block's end casts no vote
@@ -143,13 +166,18 @@ def _as_seen_here(named: Assignment, machine: Machine) -> Assignment:
     return named._replace(gpu=machine.visible_gpus().gpus[ordinal], ordinal=ordinal)
 
 
-def _refuse_what_is_late(earlier: Binding, options: frozenset[str], policy: str) -> None:
+def _refuse_what_is_late(
+    earlier: Binding, options: frozenset[str], policy: str, gpus: GpuCount
+) -> None:
     gpu = earlier.assignment.gpu
-    late = sorted(options - earlier.options) if gpu else []
+    in_force = earlier.options | ({"pin_cpus"} if earlier.policy == "topology" else set())
+    late = sorted(options - in_force) if gpu else []
     if gpu and "isolate" in late:
         raise too_late_to_isolate(gpu)
     if policy is not _CYCLIC and policy != earlier.policy:
         late.append(f"policy={policy!r}")
+    if gpus not in (1, earlier.gpus):
+        late.append(f"gpus={gpus!r}")
     if late:
         warnings.warn(
             f"This rank is already bound, so {' and '.join(late)} has no effect. Pass it to the "

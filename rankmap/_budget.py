@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 
 from rankmap import _binding, _machine, _ranks
 from rankmap._core.errors import public, whole_number
-from rankmap._core.records import Assignment, Frozen, Launch, Pool, Reading
+from rankmap._core.records import MOST_BYTES, Assignment, Frozen, Launch, Pool, Reading
 from rankmap._device import Device, assignment_of
 from rankmap._machine import pools
 from rankmap._machine.machine import Machine
@@ -27,10 +27,15 @@ class Budget(Frozen, Mapping[str, int]):
 
     _shares: Shares
     _reduced: tuple[Sequence[int], ...]
-    _explanation = ""  # only in one that was stored, whose pools are gone
+    _owner: tuple[Assignment, bool] | None = None  # the rank's GPUs, and whether they're simulated
+    # Only in one that was stored, whose pools are gone.
+    _explanation = ""
+    _devices: Sequence[tuple[Device, int]] = ()
 
-    def __init__(self, _shares: Shares, _reduced: tuple[Sequence[int], ...]) -> None:
-        self.__dict__.update(_shares=_shares, _reduced=_reduced)
+    def __init__(
+        self, _shares: Shares, _reduced: tuple[Sequence[int], ...], _owner: tuple[Assignment, bool]
+    ) -> None:
+        self.__dict__.update(_shares=_shares, _reduced=_reduced, _owner=_owner)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -39,6 +44,7 @@ class Budget(Frozen, Mapping[str, int]):
             "sharers": dict(self.sharers),
             "unified": self.unified,
             "explanation": self.explain(),
+            "devices": list(self.devices.items()),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -51,6 +57,7 @@ class Budget(Frozen, Mapping[str, int]):
             shares = Shares(state["own"], state["sharers"], state["unified"], [], {})
             reduced, explanation = tuple(state["reduced"]), state["explanation"]
             vars(self).update(_shares=shares, _reduced=reduced, _explanation=explanation)
+            vars(self).update(_devices=state.get("devices", ()))
 
     def __getitem__(self, key: str) -> int:
         return self._shares.nbytes[key]
@@ -83,6 +90,15 @@ class Budget(Frozen, Mapping[str, int]):
     def sharers(self) -> Mapping[str, int]:
         """The number of ranks on the pool that sets each share."""
         return MappingProxyType(self._shares.sharers)
+
+    @property
+    def devices(self) -> Mapping[Device, int]:
+        """This rank's share of each of its GPUs, with the current one first."""
+        if self._owner is None:
+            return MappingProxyType(dict(self._devices))
+        mine, simulated = self._owner
+        devices = (Device(each, simulated) for each in mine.one_by_one())
+        return MappingProxyType(dict(zip(devices, self._shares.of_devices, strict=False)))
 
     @property
     def unified(self) -> bool:
@@ -148,10 +164,21 @@ def nbytes_avail_mapper(
         if device is None:
             mine = _binding.own_assignment(machine, launch)
         else:
-            mine = assignment_of(device, machine)
+            mine = _binding.among_own(machine, launch, assignment_of(device, machine))
         planned, disk = _planned(reserve), machine.disk(_folder(scratch))
         shares = agree_on_shares(team, machine, launch, mine, planned, disk)
-        return Budget(shares, team.reduce(list(shares.nbytes.values())))
+        return Budget(shares, _reduce(team, shares, mine.abstains), (mine, machine.simulated))
+
+
+def _reduce(team: Team, shares: Shares, abstains: bool) -> tuple[Sequence[int], ...]:
+    """Ranks that asked for no GPU are left out of "device", unless all did."""
+    lows, highs, sums = team.reduce([*shares.nbytes.values(), abstains])
+    if lows[-1] == highs[-1]:
+        return lows[:-1], highs[:-1], sums[:-1]
+    own = shares.nbytes["device"]
+    (low,) = team.minimum([MOST_BYTES if abstains else own])
+    _, (high,), (total,) = team.reduce([0 if abstains else own])
+    return [low, *lows[1:-1]], [high, *highs[1:-1]], [total, *sums[1:-1]]
 
 
 def agree_on_shares(
@@ -167,20 +194,25 @@ def agree_on_shares(
     if disk:
         own.append(pools.disk_pool(disk))
     local_rank = -1 if launch.local_rank is None else launch.local_rank
-    rows = team.neighbours([local_rank, *sharing.pack(own)])
+    numbers, further = [local_rank, *sharing.pack(own)], []
+    for gpu, _ in mine.further:
+        further.append(pools.further_pools(machine, gpu))
+        numbers += sharing.pack(further[-1])
+    rows = team.neighbours(numbers)
     present = [row[0] for row in rows]
     if team.within_world:
         launchers.cross_check(launch, present)
     totals = sharing.tally([row[1:] for row in rows])
 
     on_gpu, on_node = {}, policies.absent_on_node(launch, present)
-    for pool in own if on_node else ():
-        if pool.scope == "gpu":
-            readers = totals[sharing.fingerprint(pool.key)][2]
-            on_gpu[pool.key] = unseen_sharers(machine, launch, mine, present, readers, pool.spans)
+    for each, drawn_on in zip(mine.one_by_one() if on_node else (), [own, *further], strict=False):
+        for key, spans in ((pool.key, pool.spans) for pool in drawn_on if pool.scope == "gpu"):
+            readers = totals[sharing.fingerprint(key)][2]
+            on_gpu[key] = unseen_sharers(machine, launch, each, present, readers, spans)
     absent = sharing.Absent(on_gpu, on_node, max(launch.job_size, team.size))
     unified = pools.is_unified(mine.gpu)
-    return sharing.divide_pools(own, totals, absent, unified, reserve or {}, skipped)
+    shares = sharing.divide_pools(own, totals, absent, unified, reserve or {}, skipped)
+    return sharing.with_further(shares, further, totals, absent) if further else shares
 
 
 def unseen_sharers(
@@ -192,7 +224,13 @@ def unseen_sharers(
     spans: Sequence[str] = (),
 ) -> int:
     """How many ranks outside the call may be on this rank's GPU, or on one that `spans` names."""
-    position = narrowing.position_before(mine, launch, machine.env.get(narrowing.VARIABLE))
+    before = narrowing.as_before(mine, launch, machine.env.get(narrowing.VARIABLE))
+    # A narrowed mask's note names only the rank's own GPUs.
+    is_covered = before is mine or set(spans) <= set(before.sharers)
+    if is_covered and mine.gpu and launch.local_rank in before.sharers.get(mine.gpu.uuid, ()):
+        lists = (before.sharers.get(uuid, ()) for uuid in {mine.gpu.uuid, *spans})
+        return sum(len(set(ranks).difference(present)) for ranks in lists)
+    position = before.position
     others = [uuid for uuid in spans if mine.gpu and uuid != mine.gpu.uuid]
     places: list[int | None] = [None] * len(others)
     if others and position and len(gpus := machine.visible_gpus().gpus) == position.gpus:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rankmap import _binding, _machine, _ranks, _vendors
 from rankmap._core.errors import NoDeviceError, RankmapError, public, whole_number
 from rankmap._core.records import Assignment, Frozen, Gpu, Launch, PolicyPosition
-from rankmap._core.text import count, host_name
+from rankmap._core.text import count, host_name, plain
 from rankmap._machine.machine import Machine
 from rankmap._ranks import Comm, job
 from rankmap._ranks.signals import collective
@@ -50,11 +50,11 @@ class Device(Frozen):
             pci_bus_id=gpu.pci_bus_id if gpu else "",
             reason=_assignment.reason,
             simulated=_simulated,
-            _assignment=_assignment,
+            _assignment=_assignment._replace(further=()) if _assignment.further else _assignment,
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        gpu, ordinal, reason, position, _ = self._assignment
+        gpu, ordinal, reason, position, *_ = self._assignment
         stored = gpu and tuple(gpu), ordinal, reason, position and tuple(position)
         return {**vars(self), "_assignment": stored}
 
@@ -139,7 +139,7 @@ class Device(Frozen):
         note = ", simulated" if self.simulated else ""
         if self._assignment.gpu is None:
             return f"CPU ({self.reason}{note})"
-        return f"GPU {self.physical_index} ({self.name}, {torch_name(self)}{note})"
+        return f"GPU {self.physical_index} ({plain(self.name)}, {torch_name(self)}{note})"
 
     def __repr__(self) -> str:
         return f"<Device {self}>"
@@ -192,6 +192,34 @@ def physical_device(
     mine = policies.by_local_rank(machine.visible_gpus(), launch)
     # The other ranks' numbers are as free as this one, so they may be on any GPU.
     return _device(machine, mine._replace(position=None), require_gpu)
+
+
+@collective
+def own_devices(comm: Comm = None) -> tuple[Device, ...]:
+    """Return all of this rank's GPUs. It has several after `bind(gpus=...)` or `exec --gpus`.
+
+    It sends a message only where `physical_device` would.
+
+    Args:
+        comm: As for `physical_device`.
+
+    Returns:
+        The GPUs, with the current one first. On the CPU there are none.
+
+    Raises:
+        NoDeviceError: The mask is wrong, or the driver is unusable.
+        LauncherError: This rank's place on its node is unknown.
+
+    Example:
+        >>> device = rankmap.bind(comm, gpus="all")
+        >>> [device.ordinal for device in rankmap.own_devices()]
+        [0, 1]
+    """
+    team = _ranks.team_of(comm)
+    with (team if must_ask(team) else _ranks.ALONE).call("own_devices"):
+        machine = _machine.current()
+        mine = _binding.own_assignment(machine, job.locate(team))
+        return tuple(Device(each, machine.simulated) for each in mine.one_by_one())
 
 
 def must_ask(team: Team) -> bool:

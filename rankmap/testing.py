@@ -18,7 +18,8 @@ def simulate(
     """Answer every rankmap call in this process from a simulated machine, until the block ends.
 
     Args:
-        machine: A shorthand such as "4x80GiB", or a file from `rankmap check --record`.
+        machine: A shorthand such as "4x80GiB", a file from `rankmap check --record`, or the XML
+            of hwloc's `lstopo`.
         mask: Takes the place of CUDA_VISIBLE_DEVICES. The real masks are set aside.
         used: How many more bytes are in use on each GPU.
 

@@ -16,7 +16,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import rankmap
-from rankmap import _frameworks, _vendors
+from rankmap import _frameworks, _machine, _vendors
+from rankmap._core.text import cpu_list
 from rankmap._rules.sharing import CONTEXT, MARGIN
 from rankmap._vendors.nvidia import cuda
 
@@ -367,6 +368,24 @@ def stencil(me):
     heat = [example.solve(me.comm, xp, 8, 12).sum() for xp in (me.library, example.numpy)]
     assert abs(heat[0] - heat[1]) < 1e-6, heat
     return "cupy and numpy agree"
+
+
+@step(all_gpus=True)
+def topology(me):
+    """Each GPU's near cores against NVML's, and the plan against what a program then gets."""
+    machine = _machine.current()
+    gpus = machine.visible_gpus().gpus
+    wiring = machine.topology(gpus)
+    for gpu in gpus:
+        ours, nvmls = wiring.site(gpu).cpus, machine.vendor().status(gpu).cpus
+        assert not (ours and nvmls) or nvmls <= ours, (gpu, ours, nvmls)
+    (planned,) = json.loads(rankmap_command("check", "--json", "--policy", "topology"))["ranks"]
+    code = "import os; print(*os.sched_getaffinity(0))"
+    cpus = rankmap_command("exec", "--policy", "topology", sys.executable, "-c", code).split()
+    assert cpu_list(map(int, cpus)) == planned["cpus"], (cpus, planned)
+    rankmap.bind(gpus="all")
+    assert set(rankmap.nbytes_avail_mapper().devices) == set(rankmap.visible_devices())
+    return f"cores {planned['cpus']}, port {planned['nic']}, {len(machine.links()) // 2} links"
 
 
 def table():

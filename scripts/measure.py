@@ -6,6 +6,8 @@ import platform
 import sys
 import tempfile
 import time
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -13,6 +15,7 @@ import rankmap
 from tests.cluster import Cluster, Mpi
 from tests.driver.build import build
 from tests.driver.hardware import GIB, Card
+from tests.driver.nodes import with_a_port_each
 from tests.traffic import bytes_for_a_budget
 
 FIRST_ANSWER = {
@@ -88,6 +91,38 @@ def start_up(machines):
     yield ours <= 1.5 and ours < min(peers), f"first answer / pynvml's {bare}: {figures}"
     added = (times["exec"] - times["true"]) / times["pynvml"]
     yield added <= 1.5, f"time that exec adds / pynvml's: {added:.2f}"
+
+
+def topology(machines):
+    cluster = machines.stand_in().board(with_a_port_each(range(8), numa_nodes=4, cores=16))
+    cluster.env.pop("PYTHONDONTWRITEBYTECODE", None)
+    cluster.env |= {"MPI_LOCALRANKID": "3", "MPI_LOCALNRANKS": "8"}
+    wrapper = Path(sys.executable).with_name("rankmap"), "exec"
+    commands = {
+        "pynvml": (sys.executable, "-c", FIRST_ANSWER["pynvml"]),
+        "topology": (*wrapper, "--policy", "topology", "--nic", "true"),
+        "cyclic": (*wrapper, "true"),
+        "true": ("true",),
+    }
+    times = in_turn(41, {name: partial(seconds, cluster, *c) for name, c in commands.items()})
+    for policy, goal in ("topology", 2), ("cyclic", 1.5):
+        added = (times[policy] - times["true"]) / times["pynvml"]
+        yield added <= goal, f"exec --policy {policy} on 256 threads / pynvml's: {added:.2f}"
+    code = """
+    from rankmap import _machine
+    from rankmap._binding.planning import with_topology
+    from rankmap._core.records import Launch
+    from rankmap._rules.plan import RankFacts, plan_node
+    machine = _machine.current()
+    facts = with_topology(machine, RankFacts(machine.visible_gpus()), None)
+    def planner(ranks):
+        return lambda: plan_node("topology", Launch(0, ranks, True, ranks, ""), {0: facts})
+    report(race(3, *map(planner, (12, 120, 1200, 12000))))
+    """
+    times = cluster.python(RACE + code)
+    ratios = [late / early for early, late in pairwise(times)]
+    figures = ", ".join(f"{ratio:.1f}" for ratio in ratios)
+    yield max(ratios) <= 12, f"planning 120, 1,200 and 12,000 ranks / a tenth of them: {figures}"
 
 
 def repeat_memory(machines):
@@ -259,7 +294,7 @@ def preview(machines):
 
 def main():
     measures = start_up, repeat_memory, repeat_budget, traffic, contexts, shares, batches
-    measures = {measure.__name__: measure for measure in (*measures, autobatch, preview)}
+    measures = {measure.__name__: measure for measure in (*measures, autobatch, preview, topology)}
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(measures)}")
     names = parser.parse_args().names

@@ -21,6 +21,7 @@ from tests.driver.hardware import (
     write_node,
     write_tree,
 )
+from tests.driver.nodes import GPU
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -31,6 +32,7 @@ NODES = [f"127.0.0.{number}" for number in range(1, 5)]
 INHERITED = re.compile(
     r"(OMPI|PMIX?|MPI|MPI4PY|HYDRA|MV2|MVP|PALS|JSM|FLUX|SLURM|TORCHELASTIC|MASTER|LOCAL|RANKMAP)_.*"
     r"|(NODE_)?RANK|WORLD_SIZE|CUDA_(VISIBLE|DEVICE|MPS)_.*|(HIP|ROCR)_VISIBLE_DEVICES|FORCE_COLOR|NCCL_.*"
+    r"|(G?OMP|KMP|MPICH_GPU)_.*|UCX_NET_DEVICES|FI_CXI_DEVICE_NAME"
 )
 
 PRELUDE = """\
@@ -153,6 +155,12 @@ class Cluster:
             write_node(self.folder / "node" / node, cards, options, uuids)
         self._use(libraries)
         return self
+
+    def board(self, board, cpuset=None, **options):
+        """Install a generated node's cores, ports and NVIDIA GPUs."""
+        board.write(self.folder / "root", cpuset)
+        cards = [Card(bus=device.bus) for device in board.devices if device.model == GPU]
+        return self.nvidia(*cards, **options) if cards else self
 
     def amd(self, *gpus):
         usable = [gpu for gpu in gpus if gpu.can_open]

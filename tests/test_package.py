@@ -22,7 +22,8 @@ PUBLIC = {
         "memory": "(device=None)",
         "nbytes_avail_mapper": "(comm=None, *, device=None, reserve=None, scratch=None)",
         "bind": "(comm=None, *, device=None, policy='cyclic', isolate=False, limit_memory=False, "
-        "pin_cpus=False, require_gpu=False)",
+        "pin_cpus=False, require_gpu=False, gpus=1)",
+        "own_devices": "(comm=None)",
         "init_torch_distributed": "(comm=None, *, backend=None)",
         "is_oom": "(error)",
         "max_batch_size": "(trial, comm=None, *, start=1, max_size=None)",
@@ -30,7 +31,7 @@ PUBLIC = {
         "Device": "kind name ordinal pci_bus_id physical_index reason simulated "
         "to_cupy to_torch uuid",
         "Memory": "cached free source total used",
-        "Budget": "explain max min sharers sum unified",
+        "Budget": "devices explain max min sharers sum unified",
         "RankmapError": "",
         "NoDeviceError": "",
         "MemoryQueryError": "",

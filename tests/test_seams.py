@@ -19,8 +19,8 @@ class Toy(Vendor):
         value = env.get("TOY_MASK")
         return [] if value is None else [Mask("TOY_MASK", value, pick, not value)]
 
-    def isolating(self, gpu, node, env, has_daemon):
-        return {"TOY_MASK": str(gpu.physical_index)}
+    def isolating(self, gpus, node, env, has_daemon):
+        return {"TOY_MASK": ",".join(str(gpu.physical_index) for gpu in gpus)}
 
     def is_uuid_of(self, reported, gpu):
         return reported == gpu.uuid.encode()

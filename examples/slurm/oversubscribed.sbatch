@@ -5,8 +5,8 @@
 #SBATCH --gpus-per-node=2
 set -euo pipefail
 
-srun python -m rankmap.check --require-gpu --strict --allocate
-srun python examples/stencil.py
+srun python -m rankmap.check --policy topology --require-gpu --strict --allocate
+srun rankmap exec --policy topology -- python examples/stencil.py
 
 # A program that knows nothing of rankmap finds its GPU as device 0.
-srun rankmap exec --policy block -- printenv CUDA_VISIBLE_DEVICES
+srun rankmap exec --policy topology -- printenv CUDA_VISIBLE_DEVICES

@@ -1,14 +1,14 @@
 """What this process is bound to."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
 from rankmap import _frameworks, _machine, _vendors
 from rankmap._binding import workers
 from rankmap._core.errors import BindError, RankmapError
-from rankmap._core.records import Assignment, Gpu, Launch
+from rankmap._core.records import Assignment, Gpu, GpuCount, Launch
 from rankmap._core.text import gpu_on_host
 from rankmap._machine.machine import Machine
 from rankmap._rules import narrowing
@@ -36,10 +36,12 @@ class Binding:
         assignment: Assignment,
         policy: str = "",
         options: frozenset[str] = frozenset(),
+        gpus: GpuCount = 1,
     ) -> None:
         self.assignment = assignment
         self.policy = policy  # "" if the device was named
         self.options = options  # the arguments of `bind` that it was made with, by name
+        self.gpus = gpus  # as it was asked for
         self._machine = machine
         self._changes = ExitStack()
         self._capped: frozenset[str] = frozenset()
@@ -53,7 +55,7 @@ class Binding:
 
     def renewed(self) -> "Binding":
         """The same again, for a second call. Undoing it takes back only what that call changes."""
-        again = Binding(self._machine, self.assignment, self.policy, self.options)
+        again = Binding(self._machine, self.assignment, self.policy, self.options, self.gpus)
         again._capped, again._is_renewal = self._capped, True
         return again
 
@@ -84,7 +86,11 @@ class Binding:
                 raise too_late_to_isolate(mine.gpu)
             self._machine.set_variables(isolation(self._machine, mine, launch), self._changes)
             self._has_isolated = True
-            self.assignment = mine._replace(ordinal=0, reason=f"{mine.reason}, then isolated")
+            further = tuple((gpu, ordinal) for ordinal, gpu in enumerate(mine.gpus) if ordinal)
+            reason = f"{mine.reason}, then isolated"
+            self.assignment = mine._replace(ordinal=0, reason=reason, further=further)
+        elif mine.abstains:
+            self._machine.set_variables(isolation(self._machine, mine, launch), self._changes)
 
     def check_frameworks(self) -> None:
         if self.assignment.gpu:
@@ -98,7 +104,7 @@ class Binding:
             for framework in _frameworks.imported():
                 machine.on_hardware(_use, framework, gpu, ordinal)
         # A CPU that only stands in for hidden GPUs is not kept, since the mask may change.
-        if gpu or not self.policy:
+        if gpu or self.assignment.abstains or not self.policy:
             self._put_in_force()
 
     def _put_in_force(self) -> None:
@@ -112,13 +118,13 @@ class Binding:
             kept.latest[0] = self
         workers.hand_down(_for_a_worker)
 
-    def cap(self, share: int) -> str:
-        """Hold each framework that has no cap yet to `share` more bytes. Return any shortfall."""
+    def cap(self, shares: Sequence[int]) -> str:
+        """Hold each framework that has no cap yet to its GPUs' shares. Return any shortfall."""
         shortfall: list[str] = []
-        self._machine.on_hardware(self._cap, share, shortfall)
+        self._machine.on_hardware(self._cap, shares, shortfall)
         return " ".join(shortfall)
 
-    def _cap(self, share: int, shortfall: list[str]) -> None:
+    def _cap(self, shares: Sequence[int], shortfall: list[str]) -> None:
         frameworks = _frameworks.imported()
         if not frameworks:
             names = " or ".join(_frameworks.FRAMEWORKS)
@@ -129,10 +135,12 @@ class Binding:
             if framework.name in self._capped:
                 continue
             self._capped |= {framework.name}
-            if lift := framework.cap(self.assignment.ordinal, share, loosen=True):
+            for mine, share in zip(self.assignment.one_by_one(), shares, strict=True):
+                if not (lift := framework.cap(mine.ordinal, share, loosen=True)):
+                    name = framework.name
+                    shortfall.append(f"limit_memory can't cap {name}, which has no limit.")
+                    break
                 self._changes.callback(lift)
-            else:
-                shortfall.append(f"limit_memory can't cap {framework.name}, which has no limit.")
 
 
 def _for_a_worker() -> tuple[Assignment, bool] | None:
@@ -143,14 +151,18 @@ def _for_a_worker() -> tuple[Assignment, bool] | None:
 
 
 def isolation(machine: Machine, mine: Assignment, launch: Launch) -> Mapping[str, str | None]:
-    """The settings that leave a rank only its own GPU. None removes a variable."""
+    """The settings that leave a rank only its own GPUs. None removes a variable."""
+    if mine.abstains:
+        hiding = {vendor.labels.mask: "" for vendor in _vendors.VENDORS}
+        return {**hiding, narrowing.VARIABLE: narrowing.note_for(mine, launch)}
     if mine.gpu is None:
         return {}
-    position = narrowing.position_before(mine, launch, machine.env.get(narrowing.VARIABLE))
-    vendor, daemon = _vendors.of(mine.gpu.kind), machine.has_sharing_daemon()
+    mine = narrowing.as_before(mine, launch, machine.env.get(narrowing.VARIABLE))
+    vendor, daemon = _vendors.of(mine.gpus[0].kind), machine.has_sharing_daemon()
+    is_planned = mine.position or mine.sharers or mine.further
     return {
-        **vendor.isolating(mine.gpu, machine.node(), machine.env, daemon),
-        narrowing.VARIABLE: position and narrowing.note_for(position, mine.gpu, launch),
+        **vendor.isolating(mine.gpus, machine.node(), machine.env, daemon),
+        narrowing.VARIABLE: narrowing.note_for(mine, launch) if is_planned else None,
     }
 
 

@@ -63,4 +63,10 @@ def inherited(machine: Machine) -> Assignment | None:
     ordinal = machine.ordinal(parents.gpu) if parents.gpu else 0
     if ordinal is None:
         return None
-    return parents._replace(ordinal=ordinal, reason=f"its parent is bound to it: {parents.reason}")
+    found = ((gpu, machine.ordinal(gpu)) for gpu, _ in parents.further)
+    return parents._replace(
+        ordinal=ordinal,
+        reason=f"its parent is bound to it: {parents.reason}",
+        further=tuple((gpu, number) for gpu, number in found if number is not None),
+        cores=frozenset(),  # it has inherited the pinning too
+    )

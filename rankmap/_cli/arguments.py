@@ -4,6 +4,7 @@ import argparse
 import sys
 from typing import NoReturn
 
+from rankmap._core.records import GpuCount
 from rankmap._core.text import plain
 
 
@@ -16,6 +17,13 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def gpu_count(text: str) -> GpuCount:
+    """The type of --gpus."""
+    if text != "all" and not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number from 0 up nor 'all'")
+    return "all" if text == "all" else int(text)
 
 
 def complain(command: str, problem: object, status: int) -> int:

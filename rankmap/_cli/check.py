@@ -17,7 +17,7 @@ from rankmap._ranks import job
 from rankmap._ranks.signals import always_collective
 from rankmap._ranks.team import Team
 from rankmap._rules import findings
-from rankmap._rules.findings import RankReport
+from rankmap._rules.reports import RankReport, by_node, with_ports
 
 # A launcher ends the job when its first process fails, which must not be before rank 0 has spoken.
 _GRACE_SECONDS = 3
@@ -76,7 +76,7 @@ def _is_a_right_call(team: Team, options: Namespace | None, wrong: str) -> bool:
 
 def _run(meeting: Meeting, options: Namespace) -> int:
     team, remarks = meeting.team, [meeting.over] if meeting.over else []
-    mine = survey.this_rank(team, _machine.current(), options.policy, options.require_gpu)
+    mine = survey.this_rank(team, _machine.current(), options)
     if not team.has_comm:
         mine = mine._replace(rank=job.launchers_rank())
     if meeting.no_mpi:
@@ -86,7 +86,7 @@ def _run(meeting: Meeting, options: Namespace) -> int:
         with team.call("check"):
             sound = not team.on_any_rank(bool(mine.errors))[0]
         if sound:
-            mine = survey.allocate(team, mine, options.policy)
+            mine = survey.allocate(team, mine, options)
     with team.call("check"):
         reports = team.gather(mine)
     if options.allocate and not any(each.errors for each in reports):
@@ -94,16 +94,18 @@ def _run(meeting: Meeting, options: Namespace) -> int:
     # Ranks know their node by its first rank.
     numbers = {leader: n for n, leader in enumerate(sorted({each.node for each in reports}))}
     reports = [each._replace(node=numbers[each.node]) for each in reports]
+    reports = sorted(each for node in by_node(reports) for each in with_ports(node))
     return _finish(team, reports, options, remarks)
 
 
 def _preview(options: Namespace) -> int:
     machine = _machine.current()
-    reports = preview.of_job(
-        machine, options.ranks, options.nodes, options.policy, options.require_gpu
-    )
-    remarks = [] if machine.has_own_host() else ["with this host's memory"]
-    if "nearest" in _policies_applied(reports):
+    reports = preview.of_job(machine, options)
+    borrowed = [] if machine.has_own_host() else ["memory"]
+    if options.policy == "topology" and not machine.has_own_cores():
+        borrowed.append("cores")
+    remarks = [f"with this host's {' and '.join(borrowed)}"] if borrowed else []
+    if options.policy == "nearest" and any(each.is_pinned for each in reports):
         remarks.append("with ranks pinned to cores in order")
     return _finish(_ranks.ALONE, reports, options, remarks)
 
@@ -117,7 +119,7 @@ def _finish(
     team: Team, reports: Sequence[RankReport], options: Namespace, remarks: list[str]
 ) -> int:
     with team.call("check"):
-        found = findings.find(reports)
+        found, status = findings.find(reports), 0
         if _speaks(team):
             from rankmap._cli import report  # only the rank that prints pays for rich
 
@@ -130,9 +132,22 @@ def _finish(
                     remarks = [*remarks, f"cyclic, not {options.policy} (--explain says why)"]
                 report.show(reports, found, [*marks, *remarks], options.explain)
             sys.stdout.flush()
+            if options.draw is not None:
+                status = _draw(by_node(reports)[0], options)
         failing = ("error", "warning") if options.strict else ("error",)
-        status = team.broadcast(int(any(finding.severity in failing for finding in found)))
+        status = team.broadcast(status or int(any(each.severity in failing for each in found)))
     return _leave(team, status)
+
+
+def _draw(node: Sequence[RankReport], options: Namespace) -> int:
+    try:
+        from rankmap._cli import drawing
+
+        drawing.draw(node, f"{node[0].host}, {options.policy} policy", options.draw)
+    except (OSError, ImportError) as error:
+        cause = getattr(error, "strerror", None) or error
+        return complain("check", f"can't write {options.draw!r}: {cause}", 2)
+    return 0
 
 
 def _speaks(team: Team) -> bool:

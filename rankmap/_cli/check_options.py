@@ -5,12 +5,16 @@ import os
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
+from importlib.util import find_spec
 
 from rankmap import _machine
-from rankmap._cli.arguments import Parser
+from rankmap._cli.arguments import Parser, gpu_count
 from rankmap._cli.impatient import ImpatientMachine
+from rankmap._core.errors import LauncherError
+from rankmap._core.records import Launch
 from rankmap._machine import machine_file, recorded
-from rankmap._ranks import job
+from rankmap._machine.machine import Machine
+from rankmap._ranks import ALONE, job
 from rankmap._rules import policies
 
 MAX_RANKS = 1_000_000
@@ -24,9 +28,11 @@ def _parser() -> Parser:
     add("--strict", action="store_true", help="fail on warnings too")
     add("--require-gpu", action="store_true", help="fail if a rank has no GPU")
     add("--policy", choices=policies.POLICIES, default="cyclic", help="how ranks get their GPUs")
+    add("--gpus", type=gpu_count, default=1, metavar="N|all", help="how many each rank takes")
+    add("--draw", metavar="FILE", help="draw rank 0's node, as .svg or .png")
     add("--allocate", action="store_true", help="bind, and hold every rank's whole share at once")
     add("--record", metavar="FILE", help="write rank 0's machine to FILE")
-    add("--simulate", metavar="MACHINE", help="use a recorded file, or a shorthand such as 4x80GiB")
+    add("--simulate", metavar="MACHINE", help="use a recording, hwloc's XML, or such as 4x80GiB")
     add("--ranks", type=int, metavar="N", help="preview a simulated job of N ranks, with no MPI")
     add("--nodes", type=int, metavar="N", help="the preview's number of nodes (default: 1)")
     return parser
@@ -37,12 +43,18 @@ def prepare(argv: list[str]) -> Namespace:
     first = job.launchers_rank() == 0
     with redirect_stdout(sys.stdout if first else io.StringIO()):  # --help prints once
         options = parser.parse_args(argv)
+    recording = None
     if options.simulate is not None:
         recording = _machine.load(options.simulate)
-        _machine.overrides.append(recorded.RecordedMachine(recording, os.environ))
-    elif not _machine.current().simulated:
-        _machine.overrides.append(ImpatientMachine())
-    machine = _machine.current()
+    elif isinstance(named := _machine.current(), recorded.RecordedMachine):
+        recording = named.recording
+    machine: Machine = ImpatientMachine()
+    if recording:
+        machine = recorded.RecordedMachine(recording, os.environ, shows_gaps=True)
+    _machine.overrides.append(machine)
+    options.cores = machine.cores()  # once torch is imported, OpenMP may have pinned this thread
+    if options.draw is not None:
+        _check_drawing(options.draw, first)
     options.simulated = machine.simulated
     if options.allocate and machine.simulated:
         parser.error("--allocate needs real GPUs, and this machine is simulated")
@@ -56,7 +68,21 @@ def prepare(argv: list[str]) -> Namespace:
             parser.error(f"--nodes is {options.nodes}; it must be from 1 to the number of ranks")
     if options.record is not None and first:
         try:
-            machine_file.save(recorded.record(machine), options.record)
+            machine_file.save(recorded.record(machine, _launch()), options.record)
         except OSError as error:
             raise ValueError(f"can't write {options.record!r}: {error.strerror}") from None
     return options
+
+
+def _launch() -> Launch | None:
+    try:
+        return job.locate(ALONE)
+    except LauncherError:
+        return None  # the check itself reports this
+
+
+def _check_drawing(path: str, draws: bool) -> None:
+    if not path.lower().endswith((".svg", ".png")):
+        raise ValueError(f"--draw is {path!r}; the name must end in .svg or .png")
+    if draws and not find_spec("matplotlib"):
+        raise ValueError("--draw needs matplotlib.\nInstall rankmap with its plot extra.")

@@ -11,9 +11,10 @@ from typing import NoReturn
 from rankmap import _machine, _ranks
 from rankmap._binding.binding import Binding, isolation
 from rankmap._binding.planning import plan_own_part
-from rankmap._cli.arguments import Parser, complain
+from rankmap._cli.arguments import Parser, complain, gpu_count
 from rankmap._core import files
 from rankmap._core.errors import RankmapError
+from rankmap._core.records import Assignment
 from rankmap._core.text import plain, ranges
 from rankmap._machine.machine import update
 from rankmap._ranks import job
@@ -23,9 +24,16 @@ def main(argv: list[str]) -> int:
     parser = Parser(
         "exec",
         "Start a program that sees only its rank's GPU.",
-        "%(prog)s [--policy cyclic|block] [--pin-cpus] [--dry-run] -- PROGRAM [ARGS...]",
+        "%(prog)s [OPTIONS] -- PROGRAM [ARGS...]",
     )
-    parser.add_argument("--policy", choices=("cyclic", "block"), default="cyclic")
+    parser.add_argument(
+        "--policy",
+        choices=("cyclic", "block", "topology"),
+        default="cyclic",
+        help="how ranks get their GPUs; topology also gives them cores, and sets up OpenMP",
+    )
+    parser.add_argument("--gpus", type=gpu_count, default=1, metavar="N|all", help="for each rank")
+    parser.add_argument("--nic", action="store_true", help="with topology, use the nearest port")
     parser.add_argument("--pin-cpus", action="store_true", help="pin to cores near the GPU")
     parser.add_argument("--dry-run", action="store_true", help="print what would run, and stop")
     parser.add_argument("program", nargs=REMAINDER, help="the program and its arguments")
@@ -34,13 +42,22 @@ def main(argv: list[str]) -> int:
         command = options.program[options.program[:1] == ["--"] :]
         if not command or not command[0]:
             parser.error("a program is needed after --")
+        if options.nic and options.policy != "topology":
+            parser.error("--nic needs --policy topology")
         machine, launch = _machine.current(), job.locate(_ranks.ALONE)
         mine = plan_own_part(
-            _ranks.ALONE, machine, launch, options.policy, wants_cores=options.pin_cpus
+            _ranks.ALONE,
+            machine,
+            launch,
+            options.policy,
+            wants_cores=options.pin_cpus,
+            gpus=options.gpus,
         )
-        settings = isolation(machine, mine, launch)
+        settings = dict(isolation(machine, mine, launch))
+        if options.policy == "topology":
+            settings |= _placement(mine, options.nic)
         if options.dry_run:
-            cores = frozenset() if machine.simulated else mine.cores
+            cores = frozenset() if machine.simulated or options.policy == "topology" else mine.cores
             sys.stdout.write(_as_shell(settings, cores, command, mine.reason))
             return 0
         Binding(machine, mine).pin()
@@ -58,6 +75,19 @@ def main(argv: list[str]) -> int:
         missing = isinstance(error, FileNotFoundError | NotADirectoryError)
         cause = "not found" if missing else error.strerror
         return complain("exec", f"{plain(command[0])}: {cause}", 127 if missing else 126)
+
+
+def _placement(mine: Assignment, nic: bool) -> dict[str, str]:
+    """The settings for a rank's cores and port, less those that the user has made."""
+    from rankmap._rules import ports
+
+    settings = {"OMP_NUM_THREADS": str(mine.whole_cores)}
+    # OMP_PLACES would outrank the runtimes' own variables.
+    if not {"GOMP_CPU_AFFINITY", "KMP_AFFINITY"} & set(os.environ):
+        settings |= {"OMP_PLACES": "cores", "OMP_PROC_BIND": "spread"}
+    if nic and mine.port:
+        settings[ports.VARIABLES[mine.port.fabric]] = mine.port.handle
+    return {name: value for name, value in settings.items() if name not in os.environ}
 
 
 def _become(command: list[str], env: Mapping[str, str]) -> NoReturn:

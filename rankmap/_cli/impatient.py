@@ -61,6 +61,9 @@ class ImpatientMachine(LiveMachine):
     def status(self, gpu: Gpu) -> GpuStatus:
         return self._ask(super().status, gpu)
 
+    def links(self) -> Mapping[tuple[str, str], int]:
+        return self._ask(super().links)
+
     def host(self) -> Host:
         """It may ask the driver which NUMA nodes are GPUs. The other ranks need this one's part."""
         return Host([], []) if self.hang else self._ask(super().host)

@@ -1,6 +1,8 @@
 """Collecting what `check` reports from a running job."""
 
 import os
+import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -10,15 +12,17 @@ from typing import cast
 from rankmap import _budget, _frameworks, _ranks, _vendors
 from rankmap._bind import bind
 from rankmap._binding.planning import plan_own_part
+from rankmap._cli import mpi_support
 from rankmap._cli.impatient import SECONDS, or_else_exit
 from rankmap._core.errors import LauncherError, MemoryQueryError, RankFailedError, RankmapError
-from rankmap._core.records import Assignment, Launch, VisibleGpus
+from rankmap._core.records import Assignment, GpuStatus, Launch, Reading, Topology, VisibleGpus
 from rankmap._core.text import host_name, size
 from rankmap._device import insist_on_gpu
 from rankmap._machine.machine import Machine
 from rankmap._ranks import Comm, job
 from rankmap._ranks.team import Team
-from rankmap._rules.findings import RankReport
+from rankmap._rules import launcher_sets, policies, ports
+from rankmap._rules.reports import RankReport
 
 Errors = list[tuple[str, str]]
 _NO_GPUS = VisibleGpus((), "")
@@ -41,19 +45,24 @@ def noting(errors: Errors) -> Iterator[None]:
         errors.append(as_finding(error))
 
 
-def this_rank(team: Team, machine: Machine, policy: str, require_gpu: bool) -> RankReport:
+def this_rank(team: Team, machine: Machine, options: Namespace) -> RankReport:
     """Collective. A rank with a fault takes part as one on the CPU, so the others get answers."""
     errors: Errors = []
     launch, visible, mine = _NO_LAUNCH, _NO_GPUS, _NO_DEVICE
     with team.call("check"):
         leader = team.neighbour_objects(team.rank)[0]
+        (counts_differ,) = team.on_any_rank(options.gpus != 1)
     with noting(errors):
         launch = job.locate(team)
-        visible = machine.visible_gpus()
-    # Only this policy needs messages. Without them, one rank's fault is no other's.
-    planners = team if policy == "nearest" else _ranks.ALONE
+        visible = machine.visible_gpus() if options.gpus else visible
+    # Where the plan needs no messages, one rank's fault is no other's.
+    is_by_number = options.policy in policies.BY_NUMBER and not counts_differ
+    planners = _ranks.ALONE if is_by_number else team
+    gpus = 1 if errors else options.gpus
     with noting(errors), planners.call("check"):
-        planned = plan_own_part(planners, machine, launch, policy, visible=visible)
+        planned = plan_own_part(
+            planners, machine, launch, options.policy, visible=visible, gpus=gpus
+        )
         mine = _NO_DEVICE if errors else planned
     report = RankReport(team.rank, host_name(), leader, launch.local_rank, os.getpid())
     if launch.disagreement and not errors:
@@ -61,12 +70,39 @@ def this_rank(team: Team, machine: Machine, policy: str, require_gpu: bool) -> R
         remark = "launchers-disagree", f"{launch.disagreement.rstrip('.')}. {advice}"
         report = report._replace(remarks=(remark,))
     if mine is not _NO_DEVICE:
-        report = with_device(report, machine, visible, mine, require_gpu, errors)
+        report = with_device(report, machine, visible, mine, options.require_gpu, errors)
     with noting(errors), team.call("check"):
         counted = mine if report.memory else _NO_DEVICE
         shares = _budget.agree_on_shares(team, machine, launch, counted, disk=machine.disk(None))
         report = report._replace(shares=shares if report.memory else None)
-    return report._replace(cpus=machine.cores().pinned, errors=tuple(dict.fromkeys(errors)))
+    with noting(errors):
+        topology = machine.topology(report.machine.gpus, launch)
+        cores = options.cores if "torch" in sys.modules else machine.cores()
+        report = with_place(report, topology, cores.pinned, team.rank == leader)
+        threads = {"threads": os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()}
+        report = report._replace(
+            threads=launcher_sets.plain_number(threads, "threads") or 1,
+            port=ports.named_in(os.environ, topology.ports) or report.port,
+        )
+    if team.uses_mpi and team.size > 1 and report.labels:
+        report = mpi_support.added_to(report, report.labels)
+    return report._replace(errors=tuple(dict.fromkeys(errors)))
+
+
+def with_place(
+    report: RankReport, topology: Topology, pinned: frozenset[int], is_first: bool
+) -> RankReport:
+    """Add a rank's cores and port: the plan's, if that gives any."""
+    mine = report.assignment or _NO_DEVICE
+    cpus = mine.cores or pinned or topology.cpuset
+    return report._replace(
+        cpus=cpus,
+        is_pinned=bool(mine.cores) or cpus != (topology.job_cpuset or topology.cpuset),
+        cpuset=topology.cpuset,
+        topology=topology if is_first else report.topology,
+        sites=tuple(map(topology.site, mine.gpus)),
+        port=mine.port,
+    )
 
 
 def with_device(
@@ -78,9 +114,9 @@ def with_device(
     errors: Errors,
 ) -> RankReport:
     """Add what the machine says of a rank's device."""
-    report = report._replace(assignment=mine, ignored=visible.ignored)
+    report = report._replace(assignment=mine, origin=visible.origin, ignored=visible.ignored)
     with noting(errors):
-        if require_gpu:
+        if require_gpu and not mine.abstains:
             insist_on_gpu(mine)
     with noting(errors):
         report = report._replace(memory=machine.tightest_memory(mine.gpu))
@@ -90,6 +126,11 @@ def with_device(
         report = report._replace(machine=node, labels=vendor.labels, sharing_daemon=daemon)
         with noting(errors):
             report = report._replace(status=machine.status(mine.gpu))
+        for gpu, _ in mine.further:
+            figures: tuple[Reading | None, GpuStatus] = None, GpuStatus()
+            with noting(errors):
+                figures = machine.tightest_memory(gpu), machine.status(gpu)
+            report = report._replace(further=(*report.further, figures))
         if vendor.may_count_otherwise(node):
             with noting([]):  # a mask of UUIDs works even where the driver won't give the order
                 order = machine.order(machine.env)
@@ -97,7 +138,7 @@ def with_device(
     return report
 
 
-def allocate(team: Team, report: RankReport, policy: str) -> RankReport:
+def allocate(team: Team, report: RankReport, options: Namespace) -> RankReport:
     """Collective. Bind, then hold the whole device share while the other ranks hold theirs."""
     errors: Errors = []
     comm = cast(Comm, team)
@@ -107,11 +148,11 @@ def allocate(team: Team, report: RankReport, policy: str) -> RankReport:
                 _import_framework()
         stuck = f"{host_name()} waited {SECONDS} s for the ranks to bind: a GPU driver hangs."
         with or_else_exit(SECONDS, stuck):
-            device = bind(comm, policy=policy)
-        share = _budget.nbytes_avail_mapper(comm)["device"]
-        held = []
+            bind(comm, policy=options.policy, gpus=options.gpus)
+        shares = _budget.nbytes_avail_mapper(comm).devices
+        held: list[object] = []
         with team.call("check --allocate"):  # no rank leaves this block before all have allocated
-            if device.kind != "cpu":
+            for device, share in shares.items():
                 held.append(_hold(device.ordinal, share))
     return report._replace(errors=(*report.errors, *errors))
 

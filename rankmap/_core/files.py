@@ -1,7 +1,9 @@
-"""Reading the kernel's small text files."""
+"""Reading the kernel's small text files, and writing a file whole."""
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 
 
 def read(path: str, at_once: bool = False) -> str | None:
@@ -42,14 +44,26 @@ def sizes(path: str) -> dict[str, int]:
     return {name: int(kib) << 10 for name, kib in lines}
 
 
-def numbered_names(folder: str, prefix: str = "") -> list[int]:
-    """In order, the numbers of a folder's entries that are a number after `prefix`."""
+def names(folder: str) -> list[str]:
     try:
-        names = os.listdir(folder)
+        return sorted(os.listdir(folder))
     except OSError:
         return []
-    rests = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+
+
+def numbered_names(folder: str, prefix: str = "") -> list[int]:
+    """In order, the numbers of a folder's entries that are a number after `prefix`."""
+    rests = (name.removeprefix(prefix) for name in names(folder) if name.startswith(prefix))
     return sorted(int(rest) for rest in rests if rest.isdecimal())
+
+
+def ancestors() -> Iterator[tuple[str, str]]:
+    """The id and the name of each process above this one. A container may hide them."""
+    process = str(os.getppid())
+    while stat := read(f"/proc/{process}/stat"):
+        name, _, rest = stat.partition("(")[2].rpartition(") ")
+        yield process, name
+        process = rest.split()[1]
 
 
 def environment(process: str) -> dict[str, str]:
@@ -68,3 +82,22 @@ def cpu_list(path: str) -> frozenset[int]:
         if first.isdecimal() and (last or first).isdecimal():
             cpus.update(range(int(first), int(last or first) + 1))
     return frozenset(cpus)
+
+
+def write_whole(path: str, data: bytes) -> None:
+    """Write a file whole or not at all."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "wb") as file:  # a pipe or device must not be replaced
+            file.write(data)
+        return
+    path = os.path.realpath(path)
+    draft = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)

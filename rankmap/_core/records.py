@@ -1,6 +1,6 @@
 """The frozen records that probes fill in and rules decide from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 MIB = 1 << 20
@@ -8,7 +8,11 @@ MOST_BYTES = 1 << 60  # a limit of this or more is no limit
 
 # What holds some bytes. "cap" and "rlimit" are limits on one process's device and host memory,
 # "grant" is what a scheduler allows a node's ranks, and "network" is a whole job's file system.
-Kind = Literal["gpu", "cap", "ram", "cgroup", "grant", "rlimit", "disk", "tmpfs", "network"]
+# "unknown" holds the place of a size that a saved topology doesn't give.
+Kind = Literal[
+    "gpu", "cap", "ram", "cgroup", "grant", "rlimit", "disk", "tmpfs", "network", "unknown"
+]
+GpuCount = int | Literal["all"]
 
 
 class Gpu(NamedTuple):
@@ -49,6 +53,17 @@ class Labels(NamedTuple):
     name_prefix: str = ""  # what a table leaves off a GPU's name
     sharing_daemon: str = ""  # lets processes share a GPU that is in exclusive mode
     bus_order: str = ""  # the setting that makes the runtime count as the tool does
+    mpi_queries: tuple[str, ...] = ()  # the functions by which an MPI says that it knows the GPUs
+
+
+class Signs(NamedTuple):
+    """How a vendor's GPUs show on the PCI bus and in hwloc's files."""
+
+    pci_vendor: int = -1
+    tool_device: str = ""  # as in hwloc's "nvml0", whose number is the tool's
+    runtime_device: str = ""  # the same for the runtime's number
+    uuid_key: str = ""
+    display_chips: tuple[int, ...] = ()  # the PCI ids of its chips that compute nothing
 
 
 class VisibleGpus(NamedTuple):
@@ -95,15 +110,64 @@ class GpuStatus(NamedTuple):
 
 
 class Cores(NamedTuple):
-    """The hardware threads that a process may run on, with those of one core side by side."""
+    """The hardware threads that a process may run on, core by core."""
 
-    given: tuple[int, ...] = ()
-    total: int = 0  # on the node
+    given: tuple[tuple[int, ...], ...] = ()
+    total: int = 0  # threads on the node
+
+    @property
+    def threads(self) -> frozenset[int]:
+        return frozenset(thread for core in self.given for thread in core)
 
     @property
     def pinned(self) -> frozenset[int]:
         """Those that the process is held to; none if it may run anywhere."""
-        return frozenset(self.given if len(self.given) < self.total else ())
+        return self.threads if len(self.threads) < self.total else frozenset()
+
+
+class Core(NamedTuple):
+    """Cores sort into the node's order."""
+
+    socket: int
+    numa: int
+    threads: tuple[int, ...]
+
+
+class Site(NamedTuple):
+    """Where a GPU or a port is attached."""
+
+    cpus: frozenset[int] = frozenset()  # the threads near it; none if that is unknown
+    bridges: tuple[str, ...] = ()  # the PCI bridges above it, from the host's down
+    address: str = ""
+
+
+class Port(NamedTuple):
+    """A port on the fabric."""
+
+    name: str
+    fabric: str  # a key of `ports.VARIABLES`
+    handle: str  # what that variable calls it
+    site: Site = Site()
+
+
+class Topology(NamedTuple):
+    """How a node is wired, and which of its cores a process may have."""
+
+    cores: tuple[Core, ...] = ()
+    cpuset: frozenset[int] = frozenset()
+    sites: Mapping[str, Site] = {}  # by the GPUs' UUIDs
+    ports: tuple[Port, ...] = ()
+    links: Mapping[tuple[str, str], int] = {}  # about the MB/s between two GPUs, in both orders
+    job_cpuset: frozenset[int] = frozenset()  # only where `cpuset` is one task's own
+    unlisted: tuple[Site, ...] = ()  # the GPUs that a device cgroup hides
+
+    def site(self, gpu: Gpu) -> Site:
+        return self.sites.get(gpu.uuid) or Site()
+
+    def within(self, cpus: frozenset[int]) -> tuple[tuple[int, ...], ...]:
+        """These threads, core by core, in the node's order."""
+        parts = (tuple(each for each in core.threads if each in cpus) for core in self.cores)
+        return tuple(filter(None, parts))
 
 
 class Launch(NamedTuple):
@@ -134,6 +198,28 @@ class Assignment(NamedTuple):
     reason: str
     position: PolicyPosition | None = None  # None for a GPU that was picked by hand
     cores: frozenset[int] = frozenset()  # to pin it to, if any
+    further: tuple[tuple[Gpu, int], ...] = ()  # its other GPUs, with their ordinals
+    whole_cores: int = 0  # how many cores the threads in `cores` are on, under the topology policy
+    port: Port | None = None
+    # The local ranks on each GPU, by UUID, where `position` can't tell them.
+    sharers: Mapping[str, tuple[int, ...]] = {}
+    abstains: bool = False  # it asked for no GPU
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return (self.gpu, *(gpu for gpu, _ in self.further)) if self.gpu else ()
+
+    def one_by_one(self) -> "list[Assignment]":
+        """An assignment for each of its GPUs."""
+        pairs = [(self.gpu, self.ordinal), *self.further] if self.gpu else []
+        return [self._replace(gpu=gpu, ordinal=ordinal, further=()) for gpu, ordinal in pairs]
+
+    def starting_with(self, first: Gpu) -> "Assignment":
+        """The same GPUs, with another of them current."""
+        assert self.gpu
+        pairs = [(self.gpu, self.ordinal), *self.further]
+        (gpu, ordinal), *rest = sorted(pairs, key=lambda pair: pair[0].uuid != first.uuid)
+        return self._replace(gpu=gpu, ordinal=ordinal, further=tuple(rest))
 
 
 class Pool(NamedTuple):

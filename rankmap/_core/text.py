@@ -48,6 +48,17 @@ def ranges(numbers: Iterable[int], most: int = 6) -> str:
     return ", ".join(parts)
 
 
+def cpu_list(cpus: Iterable[int]) -> str:
+    """As the kernel and taskset write it, such as `0-7,64-71`."""
+    runs: list[list[int]] = []
+    for cpu in sorted(cpus):
+        if runs and runs[-1][1] == cpu - 1:
+            runs[-1][1] = cpu
+        else:
+            runs.append([cpu, cpu])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """Such as `rank 3` or `ranks 0-7`."""
     values = set(numbers)

@@ -35,9 +35,9 @@ def current() -> Machine:
 
 def load(machine: str | os.PathLike[str]) -> "Recording":
     """A shorthand or a file. In a job of several nodes, each gets GPUs of its own."""
-    from rankmap._machine import machine_file
+    from rankmap._machine import loading
 
-    recording = machine_file.load(machine)
+    recording = loading.load(machine)
     try:
         launch = launchers.locate(os.environ)
     except LauncherError:

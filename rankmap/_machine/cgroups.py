@@ -12,7 +12,6 @@ from rankmap._core.records import MOST_BYTES, Reading
 from rankmap._machine import mounts
 from rankmap._machine.mounts import Mount
 
-_USUAL_POINTS = {1: "/sys/fs/cgroup/memory", 2: "/sys/fs/cgroup"}
 # Past memory.high the kernel slows a process almost to a stop, so that is a limit too.
 _LIMITS = {1: ("limit_in_bytes",), 2: ("max", "high")}
 _CACHE = {
@@ -41,48 +40,58 @@ def is_in_slurms_group(job: str) -> bool:
     return any(f"job_{job}" in g.name.split("/") and _limit(g, []) < MOST_BYTES for g in groups)
 
 
-@lru_cache(maxsize=4)
-def _groups(membership: str) -> list[_Group]:
+def path_of(membership: str, controller: str) -> tuple[int, str] | None:
+    """From a process's `cgroup` file: the version that has a controller, and the group there."""
     paths = {}
     for line in membership.splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
-        if "memory" in controllers.split(","):
+        if controller in controllers.split(","):
             paths[1] = path
         elif not controllers:
             paths[2] = path
-    if not paths:
-        return []
-    version = min(paths)  # where both are mounted, a v1 controller is not in v2
-    mount, steps = _find(paths[version], version)
+    return min(paths.items(), default=None)  # where both are mounted, a v1 controller is not in v2
+
+
+def chain(version: int, path: str, controller: str) -> list[tuple[str, str]]:
+    """The folder and the name of a group and of each visible one above it, innermost first."""
+    mount, steps = _find(path, version, controller)
     if ".." in steps:
         return []  # the process is outside its cgroup namespace, so no visible group holds it
-    groups = []
-    for depth in range(len(steps), -1, -1):
-        folder = os.path.join(mount.point, *steps[:depth])
+    return [
+        (os.path.join(mount.point, *steps[:depth]), os.path.join(mount.root, *steps[:depth]))
+        for depth in range(len(steps), -1, -1)
+    ]
+
+
+@lru_cache(maxsize=4)
+def _groups(membership: str) -> list[_Group]:
+    if not (found := path_of(membership, "memory")):
+        return []
+    groups, version, folders = [], found[0], chain(*found, "memory")
+    for folder, name in folders:
         try:
             status = os.stat(folder)
         except OSError:
             continue
         # The inode is the same from every container, which the path is not.
-        key = f"cgroup {status.st_dev}:{status.st_ino}"
-        group = _Group(folder, os.path.join(mount.root, *steps[:depth]), key, version, False)
-        if version == 1 and depth == 0 and (limit := _inherited_limit(folder)) < _limit(group, []):
+        group = _Group(folder, name, f"cgroup {status.st_dev}:{status.st_ino}", version, False)
+        is_top = folder == folders[-1][0]
+        if version == 1 and is_top and (limit := _inherited_limit(folder)) < _limit(group, []):
             # The ancestor may hold other ranks' containers too, and all know it by its limit.
             group = group._replace(key=f"cgroup above {limit}", hidden_limit=True)
         groups.append(group)
     return groups
 
 
-def _find(path: str, version: int) -> tuple[Mount, list[str]]:
+def _find(path: str, version: int, controller: str) -> tuple[Mount, list[str]]:
     """The mount that shows the most of the tree, and the folders from it down to our group."""
     uncovered = {mount.point: mount for mount in mounts.read()}.values()
     if version == 1:
-        ours = [
-            mount for mount in uncovered if mount.kind == "cgroup" and "memory" in mount.options
-        ]
+        ours = [each for each in uncovered if each.kind == "cgroup" and controller in each.options]
     else:
         ours = [mount for mount in uncovered if mount.kind == "cgroup2"]
-    ours = ours or [Mount("", "/", _USUAL_POINTS[version], "", [])]
+    usual_point = f"/sys/fs/cgroup/{controller}" if version == 1 else "/sys/fs/cgroup"
+    ours = ours or [Mount("", "/", usual_point, "", [])]
     for mount in ours:
         if set(levels := mount.root.split("/")[1:]) == {".."} and "/.." not in path:
             # It was mounted outside our cgroup namespace, which hides the names of those levels.

@@ -8,15 +8,31 @@ from rankmap._core.errors import BindError
 from rankmap._core.records import Cores
 from rankmap._core.text import ranges
 
+FOLDER = "/sys/devices/system/cpu"
+
+
+def affinity() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))  # macOS
+
+
+def online() -> frozenset[int]:
+    return files.cpu_list(f"{FOLDER}/online") or frozenset(range(os.cpu_count() or 1)) | affinity()
+
+
+def by_core(threads: frozenset[int]) -> tuple[tuple[int, ...], ...]:
+    cores, left = [], set(threads)
+    for thread in sorted(threads):
+        if thread in left:
+            siblings = files.cpu_list(f"{FOLDER}/cpu{thread}/topology/thread_siblings_list")
+            cores.append(tuple(sorted(left & siblings | {thread})))
+            left.difference_update(cores[-1])
+    return tuple(cores)
+
 
 def read() -> Cores:
-    def place(cpu: int) -> tuple[int, int]:
-        path = f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-        return min(files.cpu_list(path), default=cpu), cpu
-
-    total = os.cpu_count() or 1
-    given = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(total)  # macOS
-    return Cores(tuple(sorted(given, key=place)), total)
+    return Cores(by_core(affinity()), len(online()))
 
 
 def pin(cores: frozenset[int], undo: ExitStack) -> None:

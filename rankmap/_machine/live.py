@@ -1,10 +1,11 @@
 """The real machine. Its GPUs' vendor answers for them."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rankmap import _vendors
-from rankmap._core.records import Gpu, GpuStatus, Node, Reading, VisibleGpus
+from rankmap._core.records import Gpu, GpuStatus, Launch, Node, Reading, Site, Topology, VisibleGpus
+from rankmap._machine import cpus
 from rankmap._machine.machine import Machine
 
 
@@ -40,7 +41,33 @@ class LiveMachine(Machine):
         return _vendors.of(gpu.kind).card_memory(gpu)
 
     def status(self, gpu: Gpu) -> GpuStatus:
-        return _vendors.of(gpu.kind).status(gpu)
+        from rankmap._machine import pci
+
+        status = _vendors.of(gpu.kind).status(gpu)
+        # A driver's own answer may be cut down to the cpuset, and knows no board's wiring.
+        near = pci.near(pci.address_of(gpu.pci_bus_id), cpus.online())
+        return status._replace(cpus=near or status.cpus)
+
+    def topology(self, gpus: Sequence[Gpu], launch: Launch | None = None) -> Topology:
+        from rankmap._machine import pci, sysfs
+
+        online, sites = cpus.online(), {}
+        for gpu in gpus:
+            # A partition has a function's number, but only its card is on the bus.
+            address = pci.address_of(gpu.pci_bus_id)
+            address = f"{address[:-1]}0" if address and gpu.parent else address
+            site = pci.site(f"{pci.DEVICES}/{address}", online) if address else Site()
+            sites[gpu.uuid] = site if site.cpus else site._replace(cpus=self.status(gpu).cpus)
+        return sysfs.cores_and_cpuset(launch)._replace(sites=sites, ports=sysfs.fabric_ports())
+
+    def links(self) -> Mapping[tuple[str, str], int]:
+        return self.vendor().links(self.node())
+
+    def unlisted(self, listed: Iterable[Site]) -> tuple[Site, ...]:
+        from rankmap._machine import pci
+
+        others = pci.others_like({site.address for site in listed})
+        return tuple(pci.site(f"{pci.DEVICES}/{address}", cpus.online()) for address in others)
 
     def has_started(self, gpu: Gpu) -> bool:
         return _vendors.of(gpu.kind).has_started()

@@ -1,11 +1,22 @@
 """What the rest of rankmap may ask of a machine and do to it, whether real or simulated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 
 from rankmap import _vendors
-from rankmap._core.records import Cores, Gpu, GpuStatus, Host, Node, Reading, VisibleGpus
+from rankmap._core.records import (
+    Cores,
+    Gpu,
+    GpuStatus,
+    Host,
+    Launch,
+    Node,
+    Reading,
+    Site,
+    Topology,
+    VisibleGpus,
+)
 from rankmap._machine import cpus
 from rankmap._vendors.base import Vendor
 
@@ -78,6 +89,18 @@ class Machine(ABC):
     @abstractmethod
     def has_sharing_daemon(self) -> bool: ...
 
+    @abstractmethod
+    def topology(self, gpus: Sequence[Gpu], launch: Launch | None = None) -> Topology:
+        """With the sites of `gpus`, and without the two parts below, which take longer to read."""
+
+    @abstractmethod
+    def links(self) -> Mapping[tuple[str, str], int]:
+        """`Topology.links`."""
+
+    def unlisted(self, listed: Iterable[Site]) -> tuple[Site, ...]:
+        """`Topology.unlisted`."""
+        return ()
+
     def cores(self) -> Cores:
         """The launcher's pinning is the job's and not the node's, so it is never simulated."""
         return cpus.read()
@@ -89,6 +112,10 @@ class Machine(ABC):
 
     def has_own_host(self) -> bool:
         """False for a simulated machine that borrows the real one's RAM."""
+        return True
+
+    def has_own_cores(self) -> bool:
+        """The same for its cores."""
         return True
 
     def disk(self, scratch: str | None) -> Reading:

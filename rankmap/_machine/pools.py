@@ -23,13 +23,18 @@ def memory_pools(machine: Machine, gpu: Gpu | None) -> tuple[list[Pool], list[st
         for each in machine.device_readings(gpu):
             source = f"GPU {gpu.physical_index} ({each.source})"
             pool = Pool(
-                "device", each.key, each.free, charge, source, "gpu", True, "gpu", each.spans
+                "device", each.key, each.free, charge, source, "gpu", True, each.kind, each.spans
             )
             pools.append(pool)
         pools += _capped(machine, gpu, has_context, charge, skipped)
     host = machine.host()
     pools += [_host_pool(each, charge if gpu and gpu.unified else 0) for each in host.readings]
     return pools, [*skipped, *host.skipped]
+
+
+def further_pools(machine: Machine, gpu: Gpu) -> list[Pool]:
+    """What a rank's second or later GPU draws on."""
+    return [pool for pool in memory_pools(machine, gpu)[0] if pool.tier == "device" or gpu.unified]
 
 
 def disk_pool(reading: Reading) -> Pool:

@@ -5,9 +5,25 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from rankmap._core.errors import MemoryQueryError
-from rankmap._core.records import Gpu, GpuStatus, Host, Node, Reading, VisibleGpus
+from rankmap._core.records import (
+    Core,
+    Cores,
+    Gpu,
+    GpuStatus,
+    Host,
+    Launch,
+    Node,
+    Reading,
+    Site,
+    Topology,
+    VisibleGpus,
+)
+from rankmap._machine import cpus, sysfs
 from rankmap._machine.machine import Machine
 from rankmap._vendors.masks import apply_masks
+
+MAX_GPUS = 1024
+MAX_THREADS = 16384
 
 
 class Recording(NamedTuple):
@@ -21,6 +37,9 @@ class Recording(NamedTuple):
     host: tuple[Reading, ...] = ()
     disk: Reading | None = None
     cards: tuple[Reading, ...] = ()  # the partitioned ones
+    topology: Topology | None = None
+    unsized: frozenset[int] = frozenset()  # places of GPUs whose memory was never measured
+    has_unsized_host: bool = False
 
     def with_used(self, nbytes: int) -> "Recording":
         """The same node with more of every GPU in use."""
@@ -39,7 +58,15 @@ class Recording(NamedTuple):
         gpus = tuple(twin(gpu, name) for gpu in self.node.gpus)
         uuids = {old.uuid: new.uuid for old, new in zip(self.node.gpus, gpus, strict=True)}
         cards = tuple(c._replace(spans=tuple(uuids[uuid] for uuid in c.spans)) for c in self.cards)
-        return self._replace(node=self.node._replace(gpus=gpus), cards=cards)
+        topology = self.topology and self.topology._replace(
+            sites={uuids[uuid]: site for uuid, site in self.topology.sites.items()},
+            links={(uuids[a], uuids[b]): speed for (a, b), speed in self.topology.links.items()},
+        )
+        return self._replace(node=self.node._replace(gpus=gpus), cards=cards, topology=topology)
+
+
+def made_up_uuid(index: int) -> str:
+    return f"GPU-{index:08x}-0000-0000-0000-000000000000"
 
 
 def twin(gpu: Gpu, node: str) -> Gpu:
@@ -53,8 +80,11 @@ def twin(gpu: Gpu, node: str) -> Gpu:
     return gpu._replace(uuid=renamed(gpu.uuid), parent=renamed(gpu.parent))
 
 
-def record(machine: Machine) -> Recording:
+def record(machine: Machine, launch: Launch | None = None) -> Recording:
+    if isinstance(machine, RecordedMachine) and machine.recording.topology:
+        return machine.recording
     node = machine.node()
+    topology = machine.topology(node.gpus, launch)._replace(links=machine.links())
 
     def memory(gpu: Gpu) -> Reading | None:
         try:
@@ -73,22 +103,27 @@ def record(machine: Machine) -> Recording:
         tuple(machine.host().readings),
         machine.disk(None),
         tuple(cards.values()),
+        topology._replace(cpuset=topology.job_cpuset or topology.cpuset, job_cpuset=frozenset()),
     )
 
 
 class RecordedMachine(Machine):
     simulated = True
 
-    def __init__(self, recording: Recording, env: MutableMapping[str, str]) -> None:
+    def __init__(
+        self, recording: Recording, env: MutableMapping[str, str], shows_gaps: bool = False
+    ) -> None:
+        """With `shows_gaps`, a size that the recording lacks is a reading of kind "unknown"."""
         super().__init__(env)
-        self._recording = recording
+        self._shows_gaps = shows_gaps
+        self.recording = recording
         self._places = {gpu.uuid: place for place, gpu in enumerate(recording.node.gpus)}
 
     def node(self) -> Node:
-        return self._recording.node
+        return self.recording.node
 
     def order(self, env: Mapping[str, str]) -> Sequence[Gpu]:
-        places = self._recording.order
+        places = self.recording.order
         by_bus = self.vendor().counts_by_bus(env)
         return [self.node().gpus[place] for place in (sorted(places) if by_bus else places)]
 
@@ -99,20 +134,22 @@ class RecordedMachine(Machine):
 
     def memory(self, gpu: Gpu) -> Reading | None:
         place = self._places.get(gpu.uuid)
-        if place is not None and (reading := self._recording.memory[place]):
+        if place is not None and (reading := self.recording.memory[place]):
             return reading._replace(key=gpu.uuid, source="simulated")
         if place is not None and gpu.unified:
             return None
+        if self._shows_gaps and place in self.recording.unsized:
+            return Reading(gpu.uuid, 0, 0, 0, "simulated", "unknown")
         raise MemoryQueryError(
             f"The simulated machine has no memory figures for GPU {gpu.physical_index} "
             f"({gpu.uuid}).\nUse a device from this simulation, or record the machine again."
         )
 
     def card_memory(self, gpu: Gpu) -> Reading | None:
-        return next((card for card in self._recording.cards if gpu.uuid in card.spans), None)
+        return next((card for card in self.recording.cards if gpu.uuid in card.spans), None)
 
     def status(self, gpu: Gpu) -> GpuStatus:
-        return self._recording.status[self._places[gpu.uuid]]
+        return self.recording.status[self._places[gpu.uuid]]
 
     def has_started(self, gpu: Gpu) -> bool:
         return False
@@ -121,16 +158,43 @@ class RecordedMachine(Machine):
         return False
 
     def has_sharing_daemon(self) -> bool:
-        return self._recording.sharing_daemon
+        return self.recording.sharing_daemon
+
+    def topology(self, gpus: Sequence[Gpu], launch: Launch | None = None) -> Topology:
+        if self.recording.topology:
+            return self.recording.topology
+        # An older file has only the threads near each GPU, and a shorthand not even those.
+        sites = {gpu.uuid: Site(self.status(gpu).cpus) for gpu in self.node().gpus}
+        domains = sorted({site.cpus for site in sites.values() if site.cpus}, key=sorted)
+        if not domains:
+            return sysfs.cores_and_cpuset(launch)
+        homes = {cpu: n for n, domain in reversed(list(enumerate(domains))) for cpu in domain}
+        cores = sorted(Core(home, home, (cpu,)) for cpu, home in homes.items())
+        return Topology(tuple(cores), frozenset(homes), sites)
+
+    def links(self) -> Mapping[tuple[str, str], int]:
+        return self.recording.topology.links if self.recording.topology else {}
+
+    def cores(self) -> Cores:
+        """A launcher's pinning is real. A process that has none may run on any recorded core."""
+        topology = self.recording.topology
+        if not topology or not cpus.affinity() >= sysfs.cores_and_cpuset(None).cpuset:
+            return super().cores()
+        return Cores(topology.within(topology.cpuset), len(topology.cpuset))
+
+    def has_own_cores(self) -> bool:
+        return bool(self.recording.topology or any(each.cpus for each in self.recording.status))
 
     def host(self) -> Host:
-        return Host(self._recording.host) if self._recording.host else super().host()
+        if self._shows_gaps and self.recording.has_unsized_host:
+            return Host([Reading("ram", 0, 0, 0, "simulated RAM", "unknown")])
+        return Host(self.recording.host) if self.recording.host else super().host()
 
     def has_own_host(self) -> bool:
-        return bool(self._recording.host)
+        return bool(self.recording.host) or self.recording.has_unsized_host
 
     def disk(self, scratch: str | None) -> Reading:
-        return (self._recording.disk if scratch is None else None) or super().disk(scratch)
+        return (self.recording.disk if scratch is None else None) or super().disk(scratch)
 
     def on_hardware(self, action: Callable[..., object], *arguments: object) -> None:
         pass

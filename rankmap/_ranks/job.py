@@ -83,11 +83,10 @@ def launchers_rank() -> int:
 @cache
 def _starter() -> Starter | None:
     """Asked only where launchers disagree. A container may hide the processes above it."""
-    child, parent = "self", str(os.getppid())
-    while stat := files.read(f"/proc/{parent}/stat"):
-        name, _, rest = stat.partition("(")[2].rpartition(") ")
+    child = "self"
+    for process, name in files.ancestors():
         if name in launcher_sets.DAEMONS:
             env = files.environment(child)
             return Starter(name, env) if env else None
-        child, parent = parent, rest.split()[1]
+        child = process
     return None

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rankmap._core.records import Assignment, GpuStatus, Labels, Node, Reading
+from rankmap._core.records import Gpu, GpuStatus, Reading
 from rankmap._core.text import count, numbered, plain, ranges, size
+from rankmap._rules import slowness
+from rankmap._rules.reports import RankReport, Sighting, by_node
 from rankmap._rules.sharing import Shares, purpose
 
 SEVERITY = {
@@ -21,35 +23,19 @@ SEVERITY = {
     "lost-gpu": "warning",
     "driver-differs": "warning",
     "far-gpu": "warning",
+    "crowded-cores": "warning",
     "integrated-gpu": "warning",
+    "no-gpu-ipc": "warning",
+    "hidden-gpus": "note",
+    "uneven-shares": "note",
     "shared-gpu": "note",
     "order-differs": "note",
     "cgroup-limit": "note",
+    "gpu-aware-mpi": "note",
+    "unknown-memory": "note",
     "no-gpu": "note",
     "no-mpi": "note",
 }
-
-
-class RankReport(NamedTuple):
-    """What one rank found. A part that it couldn't get is None, and `errors` says why."""
-
-    rank: int
-    host: str
-    node: int
-    local_rank: int | None
-    pid: int = -1
-    machine: Node = Node()
-    labels: Labels | None = None  # its GPU's vendor's
-    order: tuple[int, ...] = ()  # physical indexes, as the runtime numbers them with no mask
-    ignored: str = ""
-    sharing_daemon: bool = False
-    cpus: frozenset[int] = frozenset()
-    assignment: Assignment | None = None
-    memory: Reading | None = None
-    status: GpuStatus = GpuStatus()
-    shares: Shares | None = None
-    errors: tuple[tuple[str, str], ...] = ()  # codes and messages
-    remarks: tuple[tuple[str, str], ...] = ()  # the same, for what doesn't stop it
 
 
 class Finding(NamedTuple):
@@ -59,8 +45,6 @@ class Finding(NamedTuple):
     message: str
 
 
-# A message names no rank or node, so that like findings fold into one.
-_Sighting = tuple[str, str, Sequence[RankReport]]
 _Sharers = dict[str, list[RankReport]]
 
 
@@ -76,29 +60,26 @@ def find(reports: Sequence[RankReport]) -> list[Finding]:
     ]
 
 
-def by_node(reports: Sequence[RankReport]) -> list[list[RankReport]]:
-    nodes: dict[int, list[RankReport]] = defaultdict(list)
-    for report in reports:
-        nodes[report.node].append(report)
-    return list(nodes.values())
-
-
-def _sightings(reports: Sequence[RankReport]) -> Iterator[_Sighting]:
+def _sightings(reports: Sequence[RankReport]) -> Iterator[Sighting]:
     groups: list[list[RankReport]] = []
     for node in by_node(reports):
         sharers: _Sharers = defaultdict(list)
         for report in node:
-            if report.assignment and report.assignment.gpu:
-                sharers[report.assignment.gpu.uuid].append(report)
+            for gpu in report.gpus:
+                sharers[gpu.uuid].append(report)
             for code, message in _of_rank(report):
                 yield code, message, [report]
         pids = {report.pid for report in node}
-        for group in sharers.values():
-            for code, message in _of_gpu(group, pids):
+        for uuid, group in sharers.items():
+            first, place = group[0], [gpu.uuid for gpu in group[0].gpus].index(uuid)
+            memory, status = [(first.memory, first.status), *first.further][place]
+            for code, message in _of_gpu(first.gpus[place], memory, status, group, pids):
                 yield code, message, group
         yield from _of_node(node, sharers)
+        yield from slowness.of_node(node)
         groups += sharers.values()
     yield from _of_job(reports, groups)
+    yield from slowness.of_job(reports)
 
 
 def _of_rank(report: RankReport) -> Iterator[tuple[str, str]]:
@@ -109,25 +90,21 @@ def _of_rank(report: RankReport) -> Iterator[tuple[str, str]]:
             "mask-entry-ignored",
             f"{report.ignored}. Remove the entries that are repeated or name no usable GPU.",
         )
-    if report.assignment and not report.assignment.gpu and not report.errors:
-        yield (
-            "no-gpu",
-            f"On the CPU, because {report.assignment.reason}. --require-gpu forbids that.",
-        )
-    if report.cpus and report.status.cpus and report.cpus.isdisjoint(report.status.cpus):
-        yield (
-            "far-gpu",
-            f"Pinned to {numbered('core', report.cpus)}, but the GPU is near "
-            f"{numbered('core', report.status.cpus)}. Use the nearest policy, or change the "
-            "launcher's binding.",
-        )
+    if report.assignment and not (report.gpus or report.assignment.abstains or report.errors):
+        yield "no-gpu", f"On the CPU, because {report.origin}. --require-gpu forbids that."
     if report.shares:
         yield from _of_shares(report.shares)
 
 
 def _of_shares(shares: Shares) -> Iterator[tuple[str, str]]:
-    for part in shares.pools:
-        if not part.share:
+    if unknown := [tier for tier in ("device", "host") if not shares.is_known(tier)]:
+        yield (
+            "unknown-memory",
+            f"The file doesn't give the size of the {' or the '.join(unknown)} memory, so those "
+            "shares are unknown. rankmap check --record FILE on that machine has it.",
+        )
+    for part in (part for each in (shares, *shares.further) for part in each.pools):
+        if not part.share and part.pool.kind != "unknown":
             less = f", less about {size(part.overhead)} {purpose(part)}" if part.overhead else ""
             yield (
                 "no-memory",
@@ -143,17 +120,18 @@ def _of_shares(shares: Shares) -> Iterator[tuple[str, str]]:
         )
 
 
-def _of_gpu(group: list[RankReport], job_pids: set[int]) -> Iterator[tuple[str, str]]:
+def _of_gpu(
+    gpu: Gpu, memory: Reading | None, status: GpuStatus, group: list[RankReport], job_pids: set[int]
+) -> Iterator[tuple[str, str]]:
     first = group[0]
-    assert first.assignment and first.assignment.gpu and first.labels
-    gpu = first.assignment.gpu
+    assert first.labels
     if len(group) > 1:
         yield (
             "shared-gpu",
             f"{len(group)} ranks share each of their GPUs, so each may use only its share. "
             "bind(limit_memory=True) holds them to it.",
         )
-        if first.status.exclusive and not first.sharing_daemon:
+        if status.exclusive and not first.sharing_daemon:
             daemon = first.labels.sharing_daemon and f", or start {first.labels.sharing_daemon}"
             yield (
                 "exclusive-shared",
@@ -167,10 +145,10 @@ def _of_gpu(group: list[RankReport], job_pids: set[int]) -> Iterator[tuple[str, 
             f"GPU {gpu.physical_index} ({plain(gpu.name)}) is integrated in the CPU, and probably "
             f"much slower than {numbered('GPU', cards)}. Leave it out of the mask.",
         )
-    if first.memory and not gpu.unified:
-        processes = sorted(first.status.processes, key=lambda process: -process.nbytes)
-        foreign = first.memory.used - sum(h.nbytes for h in processes if h.pid in job_pids)
-        if foreign * 10 > first.memory.total:
+    if memory and not gpu.unified:
+        processes = sorted(status.processes, key=lambda process: -process.nbytes)
+        foreign = memory.used - sum(h.nbytes for h in processes if h.pid in job_pids)
+        if foreign * 10 > memory.total:
             names = [
                 f"pid {h.pid} {plain(h.name)}".strip() for h in processes if h.pid not in job_pids
             ]
@@ -182,7 +160,7 @@ def _of_gpu(group: list[RankReport], job_pids: set[int]) -> Iterator[tuple[str, 
             )
 
 
-def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[_Sighting]:
+def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[Sighting]:
     crowded = [report for group in sharers.values() if len(group) > 1 for report in group]
     # Under a device cgroup each rank may list other GPUs.
     gpus = {gpu.uuid: gpu for report in node for gpu in report.machine.gpus} if crowded else {}
@@ -215,7 +193,7 @@ def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[_Sighting]:
             )
 
 
-def _of_job(reports: Sequence[RankReport], groups: list[list[RankReport]]) -> Iterator[_Sighting]:
+def _of_job(reports: Sequence[RankReport], groups: list[list[RankReport]]) -> Iterator[Sighting]:
     loads = {len(group) for group in groups}
     if len(loads) > 1:
         least = min(loads)

@@ -1,4 +1,4 @@
-"""The memory that Slurm granted on this node, however it was asked for."""
+"""What Slurm granted on this node, however it was asked for: memory, CPUs and GPUs."""
 
 import re
 from collections.abc import Mapping
@@ -35,6 +35,20 @@ def slurm_grant(env: Mapping[str, str], rss_limit: int | None) -> tuple[Grant | 
             times = f" x {number}" if number > 1 else ""
             grants.append(Grant(nbytes * number, f"Slurm's grant ({name}={size[0]}{times})"))
     return min(grants, default=None), skipped
+
+
+def slurm_cpus(env: Mapping[str, str]) -> int | None:
+    """The most CPUs that the job has on any node."""
+    return max(_counts(env, "SLURM_JOB_CPUS_PER_NODE", _RUN, []), default=None)
+
+
+def gives_each_task_gpus(env: Mapping[str, str], visible: int) -> bool:
+    """Whether srun shows each task only some of the step's GPUs."""
+    binding = env.get("SLURM_GPU_BIND") or env.get("SLURM_TRES_BIND", "")
+    if "SLURM_STEP_ID" not in env or "none" in binding:
+        return False
+    per_task = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    return per_task or (bool(binding) and _gpus(env, []) > visible)
 
 
 def _counts(env: Mapping[str, str], name: str, entry: str, skipped: list[str]) -> list[int]:

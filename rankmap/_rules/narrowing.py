@@ -1,28 +1,60 @@
 """The note that rankmap leaves beside a mask that it narrowed.
 
-With it, later budgets count a GPU's sharers from the wider mask that the policy went by.
+With it, later calls know the rank's GPUs, and count their sharers as the policy laid them out.
 """
 
-from rankmap._core.records import Assignment, Gpu, Launch, PolicyPosition
+import re
+
+from rankmap._core.records import Assignment, Launch, PolicyPosition, VisibleGpus
 from rankmap._rules.policies import POLICIES
 
 VARIABLE = "RANKMAP_NARROWED"
+# The position, the local ranks on each of the GPUs, and whose note it is. A part may be "-".
+_NOTE = re.compile(r"(\w+|-) ([0-9]{1,9}) ([0-9]{1,9}) ([0-9,/]+|-) (.*)", re.DOTALL)
 
 
-def note_for(position: PolicyPosition, gpu: Gpu, launch: Launch) -> str:
-    return " ".join(map(str, (*position, _owner(gpu, launch))))
+def note_for(mine: Assignment, launch: Launch) -> str:
+    ranks = (",".join(map(str, mine.sharers.get(gpu.uuid, ()))) for gpu in mine.gpus)
+    sharers = "/".join(ranks) if mine.sharers and mine.gpu else "-"
+    return " ".join(map(str, (*(mine.position or ("-", 0, 0)), sharers, _owner(mine, launch))))
 
 
-def position_before(mine: Assignment, launch: Launch, note: str | None) -> PolicyPosition | None:
-    """The position that a rank had before its mask was narrowed, or else the one that it has."""
-    if note and mine.gpu:
-        policy, place, gpus, owner = (*note.split(" ", 3), "", "", "")[:4]
-        # Ranks of a job started below this one inherit the note, and they all share the GPU.
-        known = policy in POLICIES and owner == _owner(mine.gpu, launch)
-        if known and place.isdecimal() and gpus.isdecimal() and int(place) < int(gpus):
-            return PolicyPosition(policy, int(place), int(gpus))
-    return mine.position
+def as_before(mine: Assignment, launch: Launch, note: str | None) -> Assignment:
+    """An assignment with the position and the sharers that it had before the mask was narrowed."""
+    found = _NOTE.fullmatch(note) if note and mine.gpu else None
+    if not found or not mine.gpu:
+        return mine
+    policy, place, gpus, lists, owner = found.groups()
+    uuids, _, rank = owner.partition(" ")
+    # Ranks of a job started below this one inherit the note, and they all share its GPUs.
+    if mine.gpu.uuid not in uuids.split(",") or rank != _rank(launch):
+        return mine
+    ranks = [
+        tuple(int(n[:9]) for n in each.split(",") if n) for each in lists.strip("-").split("/")
+    ]
+    is_placed = policy in POLICIES and int(place) < int(gpus)
+    return mine._replace(
+        position=PolicyPosition(policy, int(place), int(gpus)) if is_placed else None,
+        sharers={uuid: each for uuid, each in zip(uuids.split(","), ranks, strict=False) if each},
+    )
 
 
-def _owner(gpu: Gpu, launch: Launch) -> str:
-    return f"{gpu.uuid} {launch.source}={launch.local_rank}/{launch.job_size}"
+def left_to(visible: VisibleGpus, launch: Launch, note: str) -> Assignment | None:
+    """All of the visible GPUs, if the mask was narrowed to none or to several for this rank."""
+    if not visible.gpus:
+        mine = Assignment(None, 0, "it asked for no GPU", abstains=True)
+        return mine if note == note_for(mine, launch) else None
+    if len(visible.gpus) == 1:
+        return None
+    (gpu, _), *further = ((gpu, ordinal) for ordinal, gpu in enumerate(visible.gpus))
+    reason = f"the first of the {len(visible.gpus)} GPUs that rankmap left it {visible.origin}"
+    mine = Assignment(gpu, 0, reason, further=tuple(further))
+    return mine if note.endswith(f" {_owner(mine, launch)}") else None
+
+
+def _owner(mine: Assignment, launch: Launch) -> str:
+    return f"{','.join(gpu.uuid for gpu in mine.gpus)} {_rank(launch)}"
+
+
+def _rank(launch: Launch) -> str:
+    return f"{launch.source}={launch.local_rank}/{launch.job_size}"

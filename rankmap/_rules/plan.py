@@ -2,22 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from rankmap._core.records import Assignment, Cores, Launch, PolicyPosition, VisibleGpus
+from rankmap._core.records import Assignment, Cores, Launch, PolicyPosition, Topology
 from rankmap._core.text import count, ranges
 from rankmap._rules import policies
+from rankmap._rules.cores import runs
 from rankmap._rules.launchers import local_rank_of
-
-
-class RankFacts(NamedTuple):
-    """What the plan needs to know of one rank. Only `nearest` and pinning look at cores."""
-
-    visible: VisibleGpus
-    near: Mapping[str, frozenset[int]] = {}  # the cores near each visible GPU, by UUID
-    cores: Cores = Cores()
-    fixed: Assignment | None = None  # a device that it has already, or that was picked by hand
-    wants_cores: bool = False
+from rankmap._rules.rank_facts import RankFacts
 
 
 def plan_node(policy: str, launch: Launch, known: Mapping[int, RankFacts]) -> dict[int, Assignment]:
@@ -26,10 +17,18 @@ def plan_node(policy: str, launch: Launch, known: Mapping[int, RankFacts]) -> di
     Where the launcher counts more ranks than are known, those are taken to be like that one.
     """
     own = known[launch.local_rank or 0]
-    assumed = RankFacts(own.visible, own.near, own.cores)
+    usual = next((known[rank].gpus for rank in sorted(known) if known[rank].gpus), 0)
+    assumed = own._replace(fixed=None, wants_cores=False, gpus=usual)
     ranks = {**dict.fromkeys(range(launch.local_size if launch.exact else 0), assumed), **known}
 
-    if policy == "nearest":
+    if policy == "topology":
+        from rankmap._rules import whole_node  # the other policies don't wait for this
+
+        knows_all = len(known) == len(ranks)
+        return whole_node.plan(launch, ranks, knows_all, _joined(own, known))
+    if any(facts.gpus != 1 for facts in known.values()):
+        plan = _in_groups(policy, launch, known, assumed)
+    elif policy == "nearest":
         plan = _nearest(launch, known, ranks)
     else:
         plan = _by_local_rank(policy, launch, ranks)
@@ -38,9 +37,56 @@ def plan_node(policy: str, launch: Launch, known: Mapping[int, RankFacts]) -> di
     if own.wants_cores and plan[launch.local_rank or 0].gpu:
         local_rank_of(launch)  # ranks that can't be told apart would all get the same cores
     # Cores this few may be the launcher's gift to one rank, and then unknown ranks have others.
-    has_own_cores = len(own.cores.given) * launch.local_size <= own.cores.total
-    parts = _divide_cores(plan, known if has_own_cores else ranks)
+    has_own_cores = len(own.cores.threads) * launch.local_size <= own.cores.total
+    rivals = known if has_own_cores else {rank: ranks[rank] for rank in ranks if rank in plan}
+    parts = _divide_cores(plan, rivals)
     return {rank: plan[rank]._replace(cores=parts.get(rank, frozenset())) for rank in plan}
+
+
+def _joined(own: RankFacts, known: Mapping[int, RankFacts]) -> Topology:
+    """This rank's topology, with the GPUs that only other ranks can see."""
+    sites, links = dict(own.topology.sites), dict(own.topology.links)
+    for facts in known.values():
+        sites.update(facts.topology.sites)
+        links.update(facts.topology.links)
+    return own.topology._replace(sites=sites, links=links)
+
+
+def _in_groups(
+    policy: str, launch: Launch, known: Mapping[int, RankFacts], assumed: RankFacts
+) -> dict[int, Assignment]:
+    """Apply a policy where some rank wants no GPU, or several."""
+    from rankmap._rules import dealing, nearness
+
+    own = known[launch.local_rank or 0]
+    size = launch.local_size if launch.exact else max(known) + 1
+    if own.has_own_gpus and len(known) < size:
+        size = 0  # the others see other GPUs
+    elif own.gpus and own.gpus != len(own.visible.gpus) > 1:
+        local_rank_of(launch)
+        if policy == "block" or own.gpus == "all":
+            policies.place_among_all(launch, "Dividing the GPUs in blocks")
+    ranks = {**dict.fromkeys(range(size), assumed), **known}
+    how = "in blocks" if policy == "block" else "in turn"
+    if policy == "nearest":
+        seeing = {n: facts._replace(visible=own.visible) for n, facts in known.items()}
+        near = [own.near.get(gpu.uuid, frozenset()) for gpu in own.visible.gpus]
+        obstacle = _obstacle_to_nearest(launch, seeing, near)
+        policy = "cyclic" if obstacle else policy
+        how = f"cyclic, not nearest, because {obstacle}" if obstacle else "the nearest"
+
+    def rule(groups: Sequence[nearness.Group], members: Sequence[int]) -> list[int]:
+        if policy != "nearest":
+            numbers = range(len(members))
+            return [policies.ordinal_for(policy, n, len(members), len(groups)) for n in numbers]
+        cpus = ranks[members[0]].near
+        return policies.nearest(
+            [ranks[rank].cores.pinned for rank in members],
+            [frozenset().union(*(cpus[gpu.uuid] for gpu in group)) for group in groups],
+        )
+
+    plan = dealing.deal(launch, ranks, nearness.Nearness(_joined(own, known)), rule, how)
+    return dealing.with_sharers(plan) if launch.exact and len(plan) == launch.local_size else plan
 
 
 def _by_local_rank(
@@ -100,27 +146,25 @@ def _divide_cores(
     plan: Mapping[int, Assignment], ranks: Mapping[int, RankFacts]
 ) -> dict[int, frozenset[int]]:
     """Ranks with the same usable cores get a run of them each, in the order of their ranks."""
-    rivals: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    rivals: dict[tuple[tuple[int, ...], ...], list[int]] = defaultdict(list)
     for rank, facts in sorted(ranks.items()):
-        gpu = plan[rank].gpu
-        near = facts.near.get(gpu.uuid, ()) if gpu else ()
-        usable = tuple(core for core in facts.cores.given if core in near)
+        near = frozenset().union(*(facts.near.get(gpu.uuid, ()) for gpu in plan[rank].gpus))
+        usable = tuple(core for core in facts.cores.given if not near.isdisjoint(core))
         rivals[usable or facts.cores.given].append(rank)
-    parts = {}
-    for cores, group in rivals.items():
-        for place, rank in enumerate(group):
-            if ranks[rank].wants_cores and plan[rank].gpu:
-                first, end = (n * len(cores) // len(group) for n in (place, place + 1))
-                parts[rank] = frozenset(cores[first : max(end, first + 1)])
-    return parts
+    return {
+        rank: part
+        for cores, group in rivals.items()
+        for rank, part in zip(group, runs(cores, len(group)), strict=True)
+        if ranks[rank].wants_cores and plan[rank].gpu
+    }
 
 
 def pinned_in_order(facts: RankFacts, ranks: int) -> list[RankFacts]:
     """Imagine ranks that a launcher pinned to equal runs of the GPUs' cores, socket by socket."""
-    domains = sorted(filter(None, set(facts.near.values())), key=sorted)
-    cores = tuple(dict.fromkeys(core for domain in domains for core in sorted(domain)))
+    near = facts.topology.cpuset & frozenset().union(*facts.near.values())
+    cores = facts.topology.within(near)
     each = len(cores) // ranks
     if not each:
         return [facts] * ranks
     starts = (rank * len(cores) // ranks for rank in range(ranks))
-    return [facts._replace(cores=Cores(cores[n : n + each], len(cores))) for n in starts]
+    return [facts._replace(cores=Cores(cores[n : n + each], len(near))) for n in starts]

@@ -7,13 +7,26 @@ from rankmap._core.records import Assignment, Launch, PolicyPosition, VisibleGpu
 from rankmap._core.text import count
 from rankmap._rules.launchers import local_rank_of
 
-POLICIES = ("cyclic", "block", "nearest")
+POLICIES = ("cyclic", "block", "nearest", "topology")
+BY_NUMBER = ("cyclic", "block")  # those under which a rank's number alone gives its GPU
 
 
 def ordinal_for(policy: str, local_rank: int, local_size: int, gpus: int) -> int:
     if policy == "block" and local_size > gpus:
         return local_rank * gpus // local_size
     return local_rank % gpus
+
+
+def place_among_all(launch: Launch, who: str) -> int:
+    """The local rank, for a rule that also needs the number of ranks on the node."""
+    local_rank = local_rank_of(launch)
+    if not launch.exact:
+        raise LauncherError(
+            f"{who} needs the number of ranks on this node, and the launcher that "
+            f"set {launch.source} doesn't give it.\nCall bind with comm=MPI.COMM_WORLD, or "
+            "use the cyclic policy."
+        )
+    return local_rank
 
 
 def by_local_rank(visible: VisibleGpus, launch: Launch, policy: str = "cyclic") -> Assignment:
@@ -25,12 +38,7 @@ def by_local_rank(visible: VisibleGpus, launch: Launch, policy: str = "cyclic") 
     local_rank, gpus = local_rank_of(launch), len(visible.gpus)
     rule = "%"
     if policy == "block":
-        if not launch.exact:
-            raise LauncherError(
-                f"The block policy needs the number of ranks on this node, and the launcher that "
-                f"set {launch.source} doesn't give it.\nCall bind with comm=MPI.COMM_WORLD, or "
-                "use the cyclic policy."
-            )
+        place_among_all(launch, "The block policy")
         rule = f"of {launch.local_size}, in blocks over"
     ordinal = ordinal_for(policy, local_rank, launch.local_size, gpus)
     among = f"{count(gpus, 'GPU')} {visible.origin}"
@@ -90,9 +98,9 @@ def absent_on_gpu(
         return absent
     policy, place, gpus = position
     size = launch.local_size
-    if policy != "nearest" and ordinal_for(policy, launch.local_rank, size, gpus) != place:
+    if policy in BY_NUMBER and ordinal_for(policy, launch.local_rank, size, gpus) != place:
         return absent  # the device was chosen for another rank, so the others' can't be told
-    if policy == "nearest" or None in others:
+    if policy not in BY_NUMBER or None in others:
         return max(0, min(absent, -(-size // gpus) * (1 + len(others)) - readers))
     loads = [_ranks_at(policy, each, size, gpus) for each in (place, *others) if each is not None]
     return sum(len(ranks) - sum(rank in ranks for rank in set(present)) for ranks in loads)

@@ -49,6 +49,15 @@ class Shares(NamedTuple):
     pools: list[PoolShare]
     reserve: Mapping[str, int]
     skipped: Sequence[str] = ()  # the limits that couldn't be read, and why
+    further: "Sequence[Shares]" = ()  # the same, as each of its other GPUs would have it
+
+    @property
+    def of_devices(self) -> list[int]:
+        return [each.nbytes["device"] for each in (self, *self.further)]
+
+    def is_known(self, tier: str) -> bool:
+        tiers = ("device", "host") if self.unified and tier != "disk" else (tier,)
+        return not any(p.pool.kind == "unknown" and p.pool.tier in tiers for p in self.pools)
 
 
 @lru_cache(maxsize=1024)
@@ -124,6 +133,17 @@ def divide_pools(
     return Shares(nbytes, sharers, unified, parts, reserve, skipped)
 
 
+def with_further(
+    shares: Shares, further: Iterable[Sequence[Pool]], totals: Tally, absent: Absent
+) -> Shares:
+    """Add the shares of a rank's other GPUs. One that draws on the host is unified."""
+    rest = (
+        divide_pools(own, totals, absent, any(p.tier == "host" for p in own), shares.reserve)
+        for own in further
+    )
+    return shares._replace(further=tuple(rest))
+
+
 def _disk_is_ram(parts: Iterable[PoolShare]) -> bool:
     return any(part.pool.kind == "tmpfs" for part in parts)
 
@@ -138,8 +158,12 @@ def _reserved(tier: str, reserve: Mapping[str, int], unified: bool, disk_is_ram:
 def explain(shares: Shares) -> str:
     lines, in_ram = [], _disk_is_ram(shares.pools)
     for tier in TIERS:
+        if not shares.is_known(tier):
+            lines.append(f"{tier}: unknown")
+            continue
         lines.append(f"{tier}: {size(shares.nbytes[tier])} ({shares.nbytes[tier]:,} bytes)")
-        parts = [part for part in shares.pools if part.pool.tier == tier]
+        every = (shares, *shares.further) if tier == "device" else (shares,)
+        parts = [part for each in every for part in each.pools if part.pool.tier == tier]
         lines += [f"  {part.pool.source}: {_arithmetic(part)}" for part in parts]
         if (shares.unified and tier == "device") or (in_ram and tier == "disk"):
             lines.append("  the same bytes as host, to be spent once")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from rankmap._core.errors import BindError
-from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, VisibleGpus
+from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._core.text import gpu_on_host, host_name
 from rankmap._vendors.masks import Mask, apply_masks
 
@@ -15,6 +15,7 @@ class Vendor(ABC):
 
     kind: str  # `Device.kind`
     labels: Labels
+    signs = Signs()
     cap_variable = ""  # the variable, if any, that limits one process's device memory
     can_synchronize = False  # whether `synchronize` works; if not, the frameworks do it
 
@@ -26,9 +27,9 @@ class Vendor(ABC):
 
     @abstractmethod
     def isolating(
-        self, gpu: Gpu, node: Node, env: Mapping[str, str], has_daemon: bool
+        self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str], has_daemon: bool
     ) -> dict[str, str | None]:
-        """The settings that leave only `gpu` visible. None removes a variable."""
+        """The settings that leave only `gpus` visible. None removes a variable."""
 
     @abstractmethod
     def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
@@ -85,6 +86,10 @@ class Vendor(ABC):
 
     def status(self, gpu: Gpu) -> GpuStatus:
         return GpuStatus()
+
+    def links(self, node: Node) -> dict[tuple[str, str], int]:
+        """`Topology.links`."""
+        return {}
 
     def has_sharing_daemon(self, env: Mapping[str, str]) -> bool:
         return False

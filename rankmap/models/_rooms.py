@@ -58,13 +58,17 @@ def _candidates(
     if not named:
         return []
     own = None if launch.local_rank is None else _binding.own_assignment(machine, launch)
-    ordered = sorted(named, key=lambda assignment: own is None or assignment.gpu != own.gpu)
+    ordered = sorted(named, key=lambda assignment: own is None or assignment.gpu not in own.gpus)
     if not policies.absent_on_node(launch, present):
         return [(assignment, 0) for assignment in ordered]
     if not (auto and own and own.gpu):
         return [(c, _budget.unseen_sharers(machine, launch, c, present, 1)) for c in ordered]
+    if own.further:
+        return [
+            (c, _budget.unseen_sharers(machine, launch, c, present, 1)) for c in own.one_by_one()
+        ]
     # Ranks that can't talk would all take the freest GPU, so the spare ones are dealt out.
-    dealt = own.position is not None and own.position.policy != "nearest"
+    dealt = own.position is not None and own.position.policy in policies.BY_NUMBER
     cards = [each for each in named if each.gpu and not each.gpu.integrated]
     if dealt and 0 < len(cards) < len(named) and launch.local_rank is not None:
         # All the ranks are dealt over the cards, and one keeps an integrated GPU to fall back on.

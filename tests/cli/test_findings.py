@@ -16,6 +16,7 @@ def found(document):
     ranks = {}
     for finding in document["findings"]:
         ranks.setdefault(finding["code"], []).extend(finding["ranks"])
+    ranks.pop("gpu-aware-mpi", None)  # every MPI job on GPUs has it
     return ranks
 
 
@@ -33,7 +34,7 @@ def found(document):
         ([Card(exclusive=True)], 2, {"CUDA_MPS_PIPE_DIRECTORY": "p"}, {"shared-gpu": [0, 1]}),
         ([1, Card(used=8 * GIB)], 2, {}, {"no-memory": [1], "gpu-busy": [1]}),
         ([2], 2, {MASK: "1"}, {"idle-gpu": [0, 1], "shared-gpu": [0, 1]}),
-        ([2], 3, {}, {"uneven-sharing": [0, 2], "shared-gpu": [0, 2]}),
+        ([2], 3, {}, {"uneven-sharing": [0, 2], "uneven-shares": [0, 2], "shared-gpu": [0, 2]}),
         ([2], 2, {MASK: "1,0,9"}, {"mask-entry-ignored": [0, 1]}),
         ([2, Card(lost=True)], 2, {}, {"lost-gpu": [0, 1]}),
         ([Card(name="T4"), Card(speed=5)], 2, {}, {"order-differs": [0, 1]}),
@@ -53,8 +54,9 @@ def test_each_code_has_its_severity_and_its_place_in_the_manual():
     codes = {
         "error": "no-device launcher-mismatch exclusive-shared no-memory",
         "warning": "launchers-disagree idle-gpu uneven-sharing mask-entry-ignored gpu-busy "
-        "lost-gpu driver-differs far-gpu integrated-gpu",
-        "note": "shared-gpu order-differs cgroup-limit no-gpu no-mpi",
+        "lost-gpu driver-differs far-gpu crowded-cores integrated-gpu no-gpu-ipc",
+        "note": "shared-gpu order-differs cgroup-limit no-gpu no-mpi hidden-gpus uneven-shares "
+        "gpu-aware-mpi unknown-memory",
     }
     expected = {code: severity for severity, names in codes.items() for code in names.split()}
     assert expected == SEVERITY

@@ -24,6 +24,7 @@ class Card:
     compute_instances: int = 1  # in each of those, whose memory they share
     numa: int = -1  # the NUMA node that NVML says its memory is
     jetson: bool = False  # its UUID has no prefix, and it has no PCI address
+    bus: int = 0  # by default 0x1A and up
 
 
 def uuid_of(index, node="", prefix="GPU"):
@@ -39,7 +40,7 @@ def write_node(folder, cards, options, uuids):
         identity = identity.removeprefix("GPU-") if card.jetson else identity
         flags = card.lost, card.exclusive, card.unified, bool(card.slices)
         numbers = card.total, card.reserved, card.used, sum(1 << cpu for cpu in card.cpus)
-        fields = identity, *numbers, 0x1A + index, card.speed, *map(int, flags), parent
+        fields = identity, *numbers, card.bus or 0x1A + index, card.speed, *map(int, flags), parent
         return " ".join(map(str, (*fields, memory, card.numa, card.name))) + "\n"
 
     lines = [line(uuids[index], card, index, index) for index, card in enumerate(cards)]

@@ -134,4 +134,26 @@ int nvmlDeviceGetNumaNodeId(Gpu *gpu, unsigned *node) {
 int nvmlDeviceGetComputeRunningProcesses(Gpu *gpu, unsigned *count, void *list) { return *count = 0; }
 int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
-int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+
+/* The option `nvlinks<GPU>` has two hex digits for each link: the bus at its far end, or 00 if it is down. */
+static int far_end(Gpu *gpu, unsigned link) {
+    char name[32];
+    int bus;
+    snprintf(name, sizeof name, "nvlinks%d", (int)(gpu - gpus));
+    const char *ends = option(name, "");
+    return link < strlen(ends) / 2 && sscanf(ends + 2 * link, "%2x", &bus) ? bus : -1;
+}
+int nvmlDeviceGetNvLinkState(Gpu *gpu, unsigned link, unsigned *is_up) {
+    READY;
+    *is_up = far_end(gpu, link) > 0;
+    return far_end(gpu, link) >= 0 ? 0 : far_end(gpu, 0) >= 0 ? INVALID : NOT_SUPPORTED;
+}
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Gpu *gpu, unsigned link, void *pci) {
+    Gpu far = *gpu;
+    return (far.bus = far_end(gpu, link)) > 0 ? nvmlDeviceGetPciInfo_v3(&far, pci) : NOT_SUPPORTED;
+}
+int nvmlDeviceGetTopologyCommonAncestor(Gpu *one, Gpu *other, int *level) {
+    READY;
+    *level = one->cpus && one->cpus == other->cpus ? 40 : 50; /* NODE, or SYSTEM */
+    return 0;
+}

@@ -1,8 +1,11 @@
 /* A stand-in for the kernel's files. With this preloaded, a path under /proc, /sys or /dev is
- * taken from the tree at STANDIN_ROOT wherever that tree has it. */
+ * taken from the tree at STANDIN_ROOT wherever that tree has it. If the tree has a folder
+ * `affinity`, it also stands in for the scheduler, on a node with more cores than this one. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,13 +38,57 @@ void *opendir(const char *path) {
 int stat64(const char *path, struct stat64 *status) {
     return syscall(SYS_newfstatat, AT_FDCWD, overlay(path), status, 0);
 }
+int lstat64(const char *path, struct stat64 *status) {
+    return syscall(SYS_newfstatat, AT_FDCWD, overlay(path), status, AT_SYMLINK_NOFOLLOW);
+}
+int __lxstat64(int version, const char *path, struct stat64 *status) { return lstat64(path, status); }
 int __xstat64(int version, const char *path, struct stat64 *status) { return stat64(path, status); }
 
 /* A link into the tree, as in /proc/self/fd, reads as the path that it stands for. */
 ssize_t readlink(const char *path, char *target, size_t size) {
     const char *root = getenv("STANDIN_ROOT");
-    ssize_t length = syscall(SYS_readlinkat, AT_FDCWD, path, target, size), skip = root ? strlen(root) : 0;
+    ssize_t length = syscall(SYS_readlinkat, AT_FDCWD, overlay(path), target, size), skip = root ? strlen(root) : 0;
     if (length <= skip || !skip || strncmp(target, root, skip)) return length;
     memmove(target, target + skip, length - skip);
     return length - skip;
+}
+
+/* The file `cpuset` is a list such as 0-3,8. A process starts on STANDIN_PINNED, a list too, or on
+ * all of the cpuset. Once it sets its affinity, that is in a file named by the thread's id. */
+static FILE *open_affinity(const char *name, int thread, const char *mode) {
+    char path[4096];
+    const char *root = getenv("STANDIN_ROOT");
+    if (!root) return 0;
+    if (name) snprintf(path, sizeof path, "%s/affinity/%s", root, name);
+    else snprintf(path, sizeof path, "%s/affinity/%ld", root, thread ? thread : syscall(SYS_gettid));
+    return fopen(path, mode);
+}
+
+static int read_list(FILE *file, size_t size, cpu_set_t *set) {
+    if (!file) return 0;
+    CPU_ZERO_S(size, set);
+    for (int first, last; fscanf(file, "%d", &first) == 1; fscanf(file, ","))
+        for (last = first, fscanf(file, "-%d", &last); first <= last; first++) CPU_SET_S(first, size, set);
+    return !fclose(file);
+}
+
+int sched_getaffinity(pid_t thread, size_t size, cpu_set_t *set) {
+    char *pinned = getenv("STANDIN_PINNED");
+    if (!read_list(open_affinity("cpuset", 0, "r"), size, set))
+        return ((int (*)(pid_t, size_t, cpu_set_t *))dlsym(RTLD_NEXT, "sched_getaffinity"))(thread, size, set);
+    if (size < 64) return errno = EINVAL, -1; /* the kernel refuses a set that is smaller than its own */
+    if (!read_list(open_affinity(0, thread, "r"), size, set) && pinned)
+        read_list(fmemopen(pinned, strlen(pinned), "r"), size, set);
+    return 0;
+}
+
+int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *set) {
+    cpu_set_t allowed;
+    if (!read_list(open_affinity("cpuset", 0, "r"), sizeof allowed, &allowed))
+        return syscall(SYS_sched_setaffinity, thread, size, set);
+    FILE *file = 0;
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &allowed) && CPU_ISSET_S(cpu, size, set))
+            fprintf(file = file ? file : open_affinity(0, thread, "w"), "%d,", cpu);
+    return file ? fclose(file) : (errno = EINVAL, -1);
 }

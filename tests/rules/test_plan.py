@@ -3,13 +3,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankmap import LauncherError
-from rankmap._core.records import Assignment, Cores, Launch
-from rankmap._rules.plan import RankFacts, pinned_in_order, plan_node
+from rankmap._core.records import Assignment, Core, Cores, Launch, Topology
+from rankmap._rules.plan import pinned_in_order, plan_node
+from rankmap._rules.rank_facts import RankFacts
 from tests.rules.machines import NVIDIA, UUIDS, view
 
 TWO = view(NVIDIA, CUDA_VISIBLE_DEVICES="0,1")
 CROSSED = {UUIDS[0]: frozenset(range(8, 16)), UUIDS[1]: frozenset(range(8))}
-UNPINNED = RankFacts(TWO, CROSSED, Cores(tuple(range(16)), 16), wants_cores=True)
+CORES = tuple((cpu,) for cpu in range(16))
+SOCKETS = Topology(tuple(Core(n // 8, n // 8, (n,)) for n in range(16)), frozenset(range(16)))
+UNPINNED = RankFacts(TWO, CROSSED, Cores(CORES, 16), wants_cores=True, topology=SOCKETS)
 
 
 def launch(size, rank=0, exact=True):
@@ -17,7 +20,7 @@ def launch(size, rank=0, exact=True):
 
 
 def pinned(*cores):
-    return UNPINNED._replace(cores=Cores(cores, 16))
+    return UNPINNED._replace(cores=Cores(tuple(CORES[n] for n in cores), 16))
 
 
 def gpus(plan):
@@ -49,9 +52,18 @@ def test_with_more_ranks_than_cores_each_still_gets_one():
     assert [len(mine.cores) for mine in plan.values()] == [1, 1, 1]
 
 
-def test_the_threads_of_a_core_stay_together():
-    facts = RankFacts(TWO, cores=Cores((0, 2, 1, 3), 4), wants_cores=True)
-    assert plan_node("cyclic", launch(2), {0: facts})[0].cores == {0, 2}
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        (2, [{0, 3}, {1, 4, 2, 5}]),
+        (3, [{0, 3}, {1, 4}, {2, 5}]),
+        (4, [{0, 3}, {1, 4}, {2}, {5}]),
+    ],
+)
+def test_a_core_is_split_only_when_there_are_too_few(ranks, expected):
+    facts = RankFacts(TWO, cores=Cores(((0, 3), (1, 4), (2, 5)), 6), wants_cores=True)
+    plan = plan_node("cyclic", launch(ranks), dict.fromkeys(range(ranks), facts))
+    assert [mine.cores for mine in plan.values()] == expected
 
 
 def test_cores_that_may_be_one_ranks_own_are_not_split_with_unknown_ranks():

@@ -1,10 +1,10 @@
 """AMD: the kernel's files for every query, and HIP only to make a GPU current."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading
+from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs
 from rankmap._vendors.amd import kernel, memory, settings
 from rankmap._vendors.amd.settings import CUDA, HIP, ROCR
 from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind
@@ -21,7 +21,10 @@ class Amd(Vendor):
         mask=CUDA,
         library="the kernel's amdgpu module",
         tool="rocm-smi",
+        mpi_queries=("MPIX_Query_rocm_support", "MPIX_Query_hip_support"),
     )
+    # Servers of ATI's time had a Rage XL, a Radeon 7000 or an ES1000 for their console.
+    signs = Signs(0x1002, "rsmi", uuid_key="AMDUUID", display_chips=(0x4752, 0x5159, 0x515E))
 
     def __init__(self) -> None:
         self._opened: set[str] = set()  # HIP can't be asked without starting it
@@ -31,10 +34,10 @@ class Amd(Vendor):
         return settings.masks(env)
 
     def isolating(
-        self, gpu: Gpu, node: Node, env: Mapping[str, str], has_daemon: bool
+        self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str], has_daemon: bool
     ) -> dict[str, str | None]:
         # A card's partitions share a UUID, so only a number is sure to mean one device.
-        return {ROCR: str(node.gpus.index(gpu)), HIP: None, CUDA: None}
+        return {ROCR: ",".join(str(node.gpus.index(gpu)) for gpu in gpus), HIP: None, CUDA: None}
 
     def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
         return reported.startswith(settings.rocm_uuid(gpu)[4:].encode())  # HIP gives it as text
@@ -50,6 +53,9 @@ class Amd(Vendor):
 
     def status(self, gpu: Gpu) -> GpuStatus:
         return kernel.status(gpu)
+
+    def links(self, node: Node) -> dict[tuple[str, str], int]:
+        return kernel.links(node)
 
     def has_started(self) -> bool:
         return kernel.started()

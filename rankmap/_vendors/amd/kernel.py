@@ -5,7 +5,6 @@ import os
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, GpuStatus, Node
-from rankmap._core.text import plain
 from rankmap._vendors.amd.memory import Folders, uses_carve_out
 
 _TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
@@ -16,6 +15,7 @@ _APU_TARGETS = frozenset(
 )
 # ...except for the MI300A, which has the same core as cards with memory of their own.
 _MI300A = 0x74A0
+_XGMI = 11  # a link's type, from kfd_crat.h
 
 _Facts = dict[str, int]
 _folders: dict[str, Folders] = {}
@@ -64,6 +64,25 @@ def status(gpu: Gpu) -> GpuStatus:
     return GpuStatus(cpus=files.cpu_list(f"{folders_of(gpu).drm}/local_cpulist"))
 
 
+def links(node: Node) -> dict[tuple[str, str], int]:
+    """xGMI links. GPUs of one hive that have no direct link are still nearer than others."""
+    paths = {folders_of(gpu).kfd: gpu.uuid for gpu in node.gpus}
+    hives = {path: files.table(f"{path}/properties").get("hive_id") for path in paths}
+    found = {}
+    for path, uuid in paths.items():
+        for other in paths:
+            if other != path and hives[path] and hives[path] == hives[other]:
+                found[uuid, paths[other]] = 1
+        for number in files.numbered_names(f"{path}/io_links"):
+            link = files.table(f"{path}/io_links/{number}/properties")
+            peer = paths.get(f"{_TOPOLOGY}/{link.get('node_to')}")
+            if peer and link.get("type") == _XGMI:
+                # Older kernels give no bandwidth, but a weight that grows with the hops.
+                speed = link.get("max_bandwidth") or max(2, 1000 - link.get("weight", 0))
+                found[uuid, peer] = found[peer, uuid] = speed
+    return found
+
+
 def started() -> bool:
     """Whether ROCm has started in this process, and so has read the masks."""
     descriptors = files.numbered_names("/proc/self/fd") if os.path.exists(_KFD) else ()
@@ -107,7 +126,7 @@ def _identify(index: int, facts: _Facts, is_first: bool) -> Gpu:
     # A card's partitions may share its id, and the id can be 0. The render device tells them apart.
     ambiguous = not unique or not is_first or place & 7
     target = facts.get("gfx_target_version", 0)
-    name = plain((files.read(f"{_drm(facts)}/product_name") or "").strip())
+    name = (files.read(f"{_drm(facts)}/product_name") or "").strip()
     return Gpu(
         "rocm",
         index,

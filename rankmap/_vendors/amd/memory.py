@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, Reading
+from rankmap._core.text import plain
 
 _FRAME_BUFFER_HEAPS = (1, 2)
 
@@ -65,8 +66,9 @@ def of_device(gpu: Gpu, folders: Folders) -> Reading | None:
     if folders.unified:
         return None
     raise MemoryQueryError(
-        f"Nothing gives the memory of GPU {gpu.physical_index} ({gpu.name}). Tried {source}_total, "
-        f"{source}_used and {folders.kfd}/mem_banks.\nIn a container, mount /sys/class/drm too."
+        f"Nothing gives the memory of GPU {gpu.physical_index} ({plain(gpu.name)}). Tried "
+        f"{source}_total, {source}_used and {folders.kfd}/mem_banks.\n"
+        "In a container, mount /sys/class/drm too."
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
 from rankmap._core.errors import MemoryQueryError
-from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, VisibleGpus
+from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._core.text import host_name
 from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind, taken
 from rankmap._vendors.masks import Mask, leading_number, means_none
@@ -25,7 +25,9 @@ class Nvidia(Vendor):
         name_prefix="NVIDIA ",
         sharing_daemon="MPS",
         bus_order=f"{settings.ORDER}=PCI_BUS_ID",
+        mpi_queries=("MPIX_Query_cuda_support",),
     )
+    signs = Signs(0x10DE, "nvml", "cuda", "NVIDIAUUID")
     cap_variable = settings.MPS_LIMIT
     can_synchronize = True
 
@@ -39,13 +41,13 @@ class Nvidia(Vendor):
         return [Mask(settings.MASK, value, settings.pick, means_none(value))]
 
     def isolating(
-        self, gpu: Gpu, node: Node, env: Mapping[str, str], has_daemon: bool
+        self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str], has_daemon: bool
     ) -> dict[str, str | None]:
         # Many programs can't read a UUID there, and take a number for nvidia-smi's.
-        is_in_place = node.gpus[gpu.physical_index : gpu.physical_index + 1] == (gpu,)
+        is_in_place = all(node.gpus[gpu.physical_index :][:1] == (gpu,) for gpu in gpus)
         if is_in_place and not has_daemon and settings.order_is_plain(node, env):
-            return {settings.MASK: str(gpu.physical_index)}
-        return {settings.MASK: settings.in_full(gpu.uuid)}
+            return {settings.MASK: ",".join(str(gpu.physical_index) for gpu in gpus)}
+        return {settings.MASK: ",".join(settings.in_full(gpu.uuid) for gpu in gpus)}
 
     def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
         known = (bytes.fromhex(cuda.digits(uuid)) for uuid in (gpu.uuid, gpu.parent) if uuid)
@@ -114,6 +116,9 @@ class Nvidia(Vendor):
 
     def status(self, gpu: Gpu) -> GpuStatus:
         return nvml.status(gpu)
+
+    def links(self, node: Node) -> dict[tuple[str, str], int]:
+        return nvml.links(node.gpus)
 
     def has_sharing_daemon(self, env: Mapping[str, str]) -> bool:
         return numbering.uses_mps(env)

@@ -1,7 +1,10 @@
 """NVIDIA's GPUs through NVML, which needs no context and never reads the mask."""
 
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import permutations
 from typing import Any
 
 import pynvml
@@ -12,6 +15,8 @@ from rankmap._vendors.masks import leading_number
 
 NVMLError = pynvml.NVMLError
 _CPU_WORDS = 64  # of 64 cores each
+_MOST_LINKS = 18
+_LINK = 25_000  # MB/s, at the least
 
 _handles: dict[str, Any] = {}
 # NVML must be initialised again after a fork, and a missing handle leads there.
@@ -74,6 +79,32 @@ def status(gpu: Gpu) -> GpuStatus:
         for process in _optional(_ask, pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.uuid) or ()
     )
     return GpuStatus(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, cpus, processes)
+
+
+def links(gpus: Sequence[Gpu]) -> dict[tuple[str, str], int]:
+    """NVLinks, direct or through switches. A bridge in common adds a little."""
+    cards = [gpu for gpu in gpus if not gpu.instance]  # slices have no links
+    ends = {gpu: _ask(_far_ends, gpu.uuid) for gpu in cards}
+    buses = {gpu.pci_bus_id.upper() for gpu in cards}
+    to_switches = {gpu: sum(n for bus, n in ends[gpu].items() if bus not in buses) for gpu in cards}
+    found = {}
+    for one, other in permutations(cards, 2):
+        number = ends[one][other.pci_bus_id.upper()] + min(to_switches[one], to_switches[other])
+        ancestor = partial(pynvml.nvmlDeviceGetTopologyCommonAncestor, _handles[one.uuid])
+        level = _optional(_ask, ancestor, other.uuid)
+        closeness = 0 if level is None else max(0, pynvml.NVML_TOPOLOGY_SYSTEM - level)
+        found[one.uuid, other.uuid] = number * _LINK + closeness
+    return {pair: speed for pair, speed in found.items() if speed}
+
+
+def _far_ends(handle: Any) -> Counter[str]:
+    """The PCI address at the far end of each link that is up."""
+    ends: Counter[str] = Counter()
+    for link in range(_MOST_LINKS):
+        if _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link) != pynvml.NVML_FEATURE_DISABLED:
+            pci = _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+            ends.update([pci.busId.upper()] if pci else [])
+    return ends
 
 
 def numa_node(gpu: Gpu) -> int:

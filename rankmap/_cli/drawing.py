@@ -1,0 +1,189 @@
+"""A picture of one node: its cores, GPUs and ports, coloured by rank."""
+
+import io
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from rankmap._core import files
+from rankmap._core.records import Core, Gpu, Site, Topology
+from rankmap._core.text import count, plain, ranges
+from rankmap._rules.reports import RankReport
+
+# In units of one core's square, with y running down. A block is one NUMA node.
+_INCHES = 0.3
+_WIDEST = 36
+_BOX, _BOX_HEIGHT, _GAP = 4.0, 1.7, 0.5
+_IDLE, _ANY, _FAR = "white", "#dddddd", "#d00000"
+_HUES = "8dd3c7 ffd92f bebada 80b1d3 fdb462 b3de69 fccde5 bc80bd 66c2a5 e5c494 a6cee3 ffffb3"
+
+
+class _Box(NamedTuple):
+    """A GPU or a port."""
+
+    title: str
+    site: Site
+    ranks: list[RankReport]
+
+
+class _Canvas:
+    def __init__(self, node: Sequence[RankReport]) -> None:
+        self.figure = Figure()
+        self.axes: Any = self.figure.add_axes((0, 0, 1, 1))
+        self.axes.axis("off")
+        hues = _HUES.split()
+        self._colours = {each.rank: f"#{hues[n % len(hues)]}" for n, each in enumerate(node)}
+        self.centres: dict[int, tuple[float, float]] = {}  # of the cores, by thread
+
+    def text(self, x: float, y: float, text: str, size: float = 8, **style: Any) -> None:
+        style = {"ha": "center", "va": "center", **style}
+        self.axes.text(x, y, plain(text), fontsize=size, parse_math=False, zorder=4, **style)
+
+    def shape(self, x: float, y: float, width: float, height: float, **style: Any) -> None:
+        self.axes.add_patch(Rectangle((x, y), width, height, **{"linewidth": 0.6, **style}))
+
+    def striped(
+        self, area: tuple[float, float, float, float], ranks: Sequence[RankReport], blank: str
+    ) -> None:
+        x, y, width, height = area
+        colours = [self._colours[each.rank] for each in ranks[:12]] or [blank]
+        for place, colour in enumerate(colours):
+            step = width / len(colours)
+            self.shape(x + place * step, y, step, height, facecolor=colour, linewidth=0, zorder=2)
+        self.shape(*area, fill=False, edgecolor="#555555", zorder=3)
+
+
+def draw(node: Sequence[RankReport], title: str, path: str) -> None:
+    topology, canvas = node[0].topology, _Canvas(node)
+    blocks = [list(cores) for _, cores in groupby(topology.cores, key=lambda core: core[:2])]
+    gpus, ports = _gpus(node, topology), _ports(node, topology)
+    homes = [_by_block(boxes, blocks) for boxes in (gpus, ports)]
+    most = max((len(boxes) for home in homes for boxes in home.values()), default=0)
+    columns = max(min(16, max(map(len, blocks), default=0)), 4 * min(4, most), 8)
+    columns = 8 if len(blocks) > 2 and most <= 2 and max(map(len, blocks)) <= 16 else columns
+    across = max(1, min(len(blocks), _WIDEST // columns))
+
+    y, anchors = 1.5, {}
+    for first in range(0, len(blocks), across):
+        bottom, frames = y, []
+        for place, cores in list(enumerate(blocks))[first : first + across]:
+            x = (place - first) * (columns + 3 * _GAP) + _GAP
+            label = f"socket {cores[0].socket}, NUMA node {cores[0].numa}"
+            canvas.text(x + _GAP, y + 0.5, label, ha="left")
+            end = _draw_cores(canvas, node, cores, x + _GAP, y + 1, columns) + _GAP
+            for home in homes:
+                for n, box in enumerate(home[place]):
+                    row, column = divmod(n, columns // 4)
+                    corner = x + _GAP + column * _BOX, end + row * (_BOX_HEIGHT + 0.2)
+                    anchors[id(box)] = _draw_box(canvas, box, *corner, is_gpu=home is homes[0])
+                end += math.ceil(len(home[place]) / (columns // 4)) * (_BOX_HEIGHT + 0.2)
+            bottom = max(bottom, end + 0.2)
+            frames.append(x)
+        for x in frames:
+            canvas.shape(
+                x, y, columns + 2 * _GAP, bottom - y, facecolor="#f6f6f6", edgecolor="#aaa"
+            )
+        y = bottom + _GAP
+    for box in gpus:
+        for report in box.ranks:
+            if report.is_far and id(box) in anchors and min(report.cpus) in canvas.centres:
+                xs, ys = zip(canvas.centres[min(report.cpus)], anchors[id(box)], strict=True)
+                canvas.axes.plot(xs, ys, "o--", color=_FAR, linewidth=1, markersize=3, zorder=5)
+
+    width = max(18, across * (columns + 3 * _GAP) + _GAP)
+    canvas.text(_GAP, 0.8, f"{title[:80]}, {count(len(node), 'rank')}", 11, ha="left")
+    key = "Colour: the rank. White: idle. Grey: open to unpinned ranks. Hatched: outside the job."
+    canvas.text(_GAP, y + 0.3, key, 7, ha="left")
+    if any(report.is_far for report in node):
+        canvas.text(_GAP, y + 1, "Dashed: a rank that is far from its GPU.", 7, ha="left", c=_FAR)
+    canvas.axes.set(xlim=(0, width), ylim=(y + 1.6, 0))
+    canvas.figure.set_size_inches(width * _INCHES, (y + 1.6) * _INCHES)
+    _save(canvas.figure, path)
+
+
+def _gpus(node: Sequence[RankReport], topology: Topology) -> list[_Box]:
+    gpus: dict[str, Gpu] = {gpu.uuid: gpu for report in node for gpu in report.machine.gpus}
+    sites, users = dict(topology.sites), defaultdict(list)
+    for report in node:
+        for gpu, site in zip(report.gpus, report.sites, strict=False):
+            sites[gpu.uuid] = site
+            users[gpu.uuid].append(report)
+    return [
+        _Box(f"GPU {gpu.physical_index}", sites.get(uuid, Site()), users[uuid])
+        for uuid, gpu in gpus.items()
+    ]
+
+
+def _ports(node: Sequence[RankReport], topology: Topology) -> list[_Box]:
+    return [
+        _Box(port.name[:14], port.site, [r for r in node if r.port and r.port.name == port.name])
+        for port in topology.ports
+    ]
+
+
+def _by_block(boxes: Sequence[_Box], blocks: Sequence[Sequence[Core]]) -> dict[int, list[_Box]]:
+    """Each goes under the emptiest of the blocks that it is near."""
+    homes: dict[int, list[_Box]] = defaultdict(list)
+    for box in sorted(boxes, key=lambda box: min(box.site.cpus, default=0)) if blocks else ():
+        near = [
+            n for n, cores in enumerate(blocks) if any(box.site.cpus & {*c.threads} for c in cores)
+        ]
+        homes[min(near or range(len(blocks)), key=lambda n: len(homes[n]))].append(box)
+    return homes
+
+
+def _draw_cores(
+    canvas: _Canvas,
+    node: Sequence[RankReport],
+    cores: Sequence[Core],
+    x: float,
+    y: float,
+    columns: int,
+) -> float:
+    """Return where they end."""
+    for place, core in enumerate(cores):
+        left, top = x + place % columns, y + place // columns
+        users = [report for report in node if not report.cpus.isdisjoint(core.threads)]
+        pinned = [report for report in users if report.is_pinned]
+        canvas.striped((left, top, 0.92, 0.92), pinned, _ANY if users else _IDLE)
+        if all(report.cpuset.isdisjoint(core.threads) for report in node):
+            canvas.shape(left, top, 0.92, 0.92, fill=False, hatch="////", ec="#bbb", zorder=3)
+        canvas.text(left + 0.46, top + 0.48, str(core.threads[0]), 6.5)
+        canvas.centres.update(dict.fromkeys(core.threads, (left + 0.46, top + 0.85)))
+    return y + math.ceil(len(cores) / columns)
+
+
+def _draw_box(canvas: _Canvas, box: _Box, x: float, y: float, is_gpu: bool) -> tuple[float, float]:
+    """Return the middle of its top."""
+    width = _BOX - 0.1
+    canvas.striped((x, y, width, _BOX_HEIGHT), box.ranks, _IDLE)
+    is_far = is_gpu and any(report.is_far for report in box.ranks)
+    if is_far:
+        canvas.shape(x, y, width, _BOX_HEIGHT, fill=False, ec=_FAR, linewidth=1.8, zorder=3)
+    title = f"{box.title}, far" if is_far else box.title
+    canvas.text(x + width / 2, y + 0.55, title, fontweight="bold" if is_gpu else "normal")
+    users = ranges((report.rank for report in box.ranks), 4)
+    users = f"rank{'s' * (len(box.ranks) > 1)} {users}" if users else "idle"
+    canvas.text(
+        x + width / 2, y + 1.2, users if len(users) < 22 else count(len(box.ranks), "rank"), 7
+    )
+    return x + width / 2, y
+
+
+def _save(figure: Figure, path: str) -> None:
+    picture, kind = io.BytesIO(), path[-3:].lower()
+    # Text stays text, and the same plan gives the same file.
+    settings: Any = {"svg.fonttype": "none", "svg.hashsalt": "rankmap"}
+    with matplotlib.rc_context(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        metadata = {"Date": None, "Creator": None} if kind == "svg" else None
+        dots = min(130, 16_000 / max(figure.get_size_inches()))
+        figure.savefig(picture, format=kind, dpi=dots, metadata=metadata, facecolor="white")
+    files.write_whole(path, picture.getvalue())

@@ -1,0 +1,73 @@
+"""The cores that the job may use, however the launcher has pinned this process."""
+
+import os
+import re
+import threading
+from contextlib import suppress
+
+from rankmap._core import files
+from rankmap._core.records import Launch
+from rankmap._machine import cgroups, cpus
+from rankmap._rules.grants import slurm_cpus
+
+_NONE: frozenset[int] = frozenset()
+# The last is for a v1 hierarchy that was mounted with `noprefix`.
+_FILES = "cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus", "effective_cpus"
+
+
+def read(online: frozenset[int], launch: Launch | None) -> tuple[frozenset[int], frozenset[int]]:
+    """This process's cpuset, and the job's if that one is this task's own."""
+    found = cgroups.path_of(files.read("/proc/self/cgroup") or "", "cpuset")
+    groups = [
+        (name, threads)
+        for folder, name in (cgroups.chain(*found, "cpuset") if found else ())
+        if (threads := online & _threads_of(folder))
+    ]
+    mine = groups[0][1] if groups else online & _as_the_kernel_allows(online) or online
+    ranks = launch.local_size if launch else 1
+
+    granted = slurm_cpus(os.environ)
+    if granted and granted < len(mine) and granted < len(cpus.by_core(mine)):
+        # Slurm holds this job by affinity alone, and the other cores may be other jobs'.
+        pinned = mine & cpus.affinity() or mine
+        return pinned, mine if ranks > 1 and len(cpus.by_core(pinned)) * ranks <= granted else _NONE
+    if not launch or ranks == 1 or mine == online or not groups:
+        return mine, _NONE
+    setter = [name for name, threads in groups if threads == mine][-1]
+    wider = next((threads for _, threads in groups if threads != mine), online)
+    name = os.path.basename(setter)
+    if re.match(r"task[_-]?[0-9]", name):
+        return mine, wider
+    may_be_own = len(mine) * ranks <= len(wider) and not re.search("job|step", name)
+    return mine, wider if may_be_own and not _holds_the_launcher(setter, launch) else _NONE
+
+
+def _threads_of(folder: str) -> frozenset[int]:
+    return next(filter(None, (files.cpu_list(f"{folder}/{name}") for name in _FILES)), _NONE)
+
+
+def _as_the_kernel_allows(online: frozenset[int]) -> frozenset[int]:
+    """Where the cgroup's files are hidden: a thread asks for every core, and gets the cpuset."""
+    answer = [cpus.affinity()]
+
+    def ask() -> None:
+        with suppress(OSError, AttributeError):
+            os.sched_setaffinity(threading.get_native_id(), online)
+            answer.append(frozenset(os.sched_getaffinity(threading.get_native_id())))
+
+    with suppress(RuntimeError):  # an rlimit leaves no room for a thread
+        thread = threading.Thread(target=ask)
+        thread.start()
+        thread.join()
+    return answer[-1]
+
+
+def _holds_the_launcher(group: str, launch: Launch) -> bool:
+    """Whether the process that started the ranks is in a group, and so all of them are."""
+    own = os.environ.get(launch.source)
+    for process, _ in files.ancestors():
+        if own is None or files.environment(process).get(launch.source) != own:
+            found = cgroups.path_of(files.read(f"/proc/{process}/cgroup") or "", "cpuset")
+            path = f"{found[1]}/" if found else "/../"
+            return "/../" not in path and path.startswith(f"{group.rstrip('/')}/")
+    return False

@@ -1,0 +1,87 @@
+"""A recording from whatever names one: a shorthand, a machine file or hwloc's XML."""
+
+import json
+import os
+import re
+
+from rankmap import _vendors
+from rankmap._core.records import MIB, MOST_BYTES, Gpu, GpuStatus, Node, Reading
+from rankmap._machine import machine_file
+from rankmap._machine.recorded import MAX_GPUS, Recording, made_up_uuid
+
+MAX_BYTES = 64 * MIB
+_SHORTHAND = re.compile(
+    r"(?:([0-9]{1,9})\s*[x*\N{MULTIPLICATION SIGN}]\s*)?"
+    r"([0-9]{1,12}(?:\.[0-9]{1,6})?)\s*([mgt])(?:i?b|i)?",
+    re.IGNORECASE,
+)
+
+
+def load(machine: str | os.PathLike[str]) -> Recording:
+    """Read a shorthand or a file. A fault in either is a ValueError."""
+    if not isinstance(machine, str | os.PathLike):
+        raise TypeError(
+            f"machine is {machine!r}; it must be a shorthand such as '4x80GiB' or a path."
+        )
+    if isinstance(machine, str) and (shorthand := _SHORTHAND.fullmatch(machine.strip())):
+        return _from_shorthand(shorthand)
+    path = os.fspath(machine)
+    try:
+        # Without O_NONBLOCK, opening a named pipe that has no writer would wait for ever.
+        with open(
+            path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
+        ) as file:
+            os.set_blocking(file.fileno(), True)
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ValueError(
+            f"{path!r} is not a shorthand such as 4x80GiB, and not a readable file "
+            f"({error.strerror}).\nMake a file with: rankmap check --record FILE"
+        ) from None
+    try:
+        return _from_bytes(data)
+    except ValueError as error:
+        raise ValueError(f"{path!r} can't be used as a machine: {error}.") from None
+
+
+def _from_bytes(data: bytes) -> Recording:
+    if len(data) > MAX_BYTES:
+        raise ValueError("it is larger than the limit of 64 MiB")
+    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, with or without a mark
+    if data[:4096].decode(encoding, "ignore").lstrip().startswith("<"):
+        from rankmap._machine import hwloc
+
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            text = data.decode("latin-1" if encoding == "utf-8" else encoding, "replace")
+        return hwloc.read(text.lstrip())
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is cut short or is not JSON ({error})") from None
+    return machine_file.from_document(document)
+
+
+def _from_shorthand(shorthand: re.Match[str]) -> Recording:
+    cards, unit = int(shorthand[1] or 1), shorthand[3].upper()
+    # GB means GiB here, as it does in the names of GPUs.
+    total = int(float(shorthand[2]) * (MIB << 10 * "MGT".index(unit)))
+    if cards > MAX_GPUS or not 0 < total <= MOST_BYTES // MAX_GPUS:
+        raise ValueError(
+            f"{shorthand[0]!r} is out of range: a node has at most {MAX_GPUS} GPUs, each with "
+            "more than 0 bytes and at most 1024 TiB."
+        )
+    kind = _vendors.VENDORS[0].kind
+    gpus = tuple(
+        Gpu(
+            kind,
+            index,
+            made_up_uuid(index),
+            f"Simulated {shorthand[2]}{unit}iB",
+            f"{index >> 8:08X}:{index & 255:02X}:00.0",
+        )
+        for index in range(cards)
+    )
+    memory = tuple(Reading(gpu.uuid, total, total, 0, "simulated") for gpu in gpus)
+    return Recording(Node(gpus, kind=kind), tuple(range(cards)), memory, (GpuStatus(),) * cards)

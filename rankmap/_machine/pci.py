@@ -1,0 +1,64 @@
+"""Where a PCI device is attached, from sysfs and from what is known of some boards."""
+
+import os
+import re
+
+from rankmap._core import files
+from rankmap._core.records import Site
+
+DEVICES = "/sys/bus/pci/devices"
+_ADDRESS = re.compile(r"([0-9a-f]{1,8}):([0-9a-f]{2}):([0-9a-f]{2})\.[0-7]")
+
+# Boards whose firmware gives only a device's NUMA node. For each: the number of its cores, and in
+# their order the buses that are wired to each equal run of them.
+_BOARDS = {
+    # Frontier, LUMI and Tioga. The figures are those of hwloc's pci-common.c.
+    "HPE CRAY EX235A": (64, "d0-d1 d4-d6 c8-c9 cc-ce d8-d9 dc-de c0-c1 c4-c6"),
+}
+
+
+def address_of(bus_id: str) -> str:
+    """As sysfs spells it, or "" if it is no address."""
+    found = _ADDRESS.fullmatch(bus_id.lower())
+    return f"{int(found[1], 16):04x}:{bus_id.lower().partition(':')[2]}" if found else ""
+
+
+def wired_to(board: str, address: str, online: frozenset[int]) -> frozenset[int]:
+    """The threads that a known board wires a device to, or none."""
+    cores, rows = _BOARDS.get(board.strip(), (0, ""))
+    for place, buses in enumerate(rows.split()):
+        if address.startswith("0000:") and buses[:2] <= address[5:7] <= buses[3:]:
+            run = cores // len(rows.split())
+            return frozenset(cpu for cpu in online if cpu % cores // run == place)
+    return frozenset()
+
+
+def board() -> str:
+    return files.read("/sys/class/dmi/id/board_name") or ""
+
+
+def near(address: str, online: frozenset[int]) -> frozenset[int]:
+    """The threads near a device. None where the kernel doesn't know, and so names them all."""
+    if not address:
+        return frozenset()
+    listed = online & files.cpu_list(f"{DEVICES}/{address}/local_cpulist")
+    return wired_to(board(), address, online) or (frozenset() if listed == online else listed)
+
+
+def site(folder: str, online: frozenset[int]) -> Site:
+    """The site of the device that a folder of sysfs links to."""
+    steps = os.path.realpath(folder).split("/")
+    path = [step for step in steps if _ADDRESS.fullmatch(step) or re.match("pci[0-9a-f]{4}", step)]
+    address = address_of(path[-1]) if path else ""
+    return Site(near(address, online), tuple(path[:-1]), address)
+
+
+def others_like(addresses: set[str]) -> list[str]:
+    """The other devices of these ones' models. A device cgroup doesn't hide them here."""
+
+    def model(address: str) -> tuple[str | None, ...]:
+        return tuple(files.read(f"{DEVICES}/{address}/{name}") for name in ("device", "vendor"))
+
+    models = {each for each in map(model, addresses) if all(each)}
+    others = (name for name in files.names(DEVICES) if models and name not in addresses)
+    return [address for address in others if model(address) in models]
