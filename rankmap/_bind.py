@@ -122,7 +122,9 @@ def _decide(
     fixed = named and _binding.among_own(machine, launch, _as_seen_here(named, machine))
     if fixed is None and (handed := _binding.handed_down(machine, launch)):
         is_as_asked = gpus != 1 and gpus in ("all", len(handed.gpus))
-        fixed = handed if is_as_asked or (gpus == 1 and policy is _CYCLIC) else None
+        # Planning again from what a plan has left would only take some of it away.
+        stands = policy is _CYCLIC or handed.further or (policy == "topology" and handed.is_placed)
+        fixed = handed if is_as_asked or (gpus == 1 and stands) else None
     if fixed:
         fixed = fixed._replace(cores=frozenset())
         gpus = 0 if fixed.abstains else len(fixed.gpus) or 1
@@ -130,7 +132,8 @@ def _decide(
     policy = str(policy)
     mine = plan_own_part(team, machine, launch, policy, fixed=fixed, wants_cores=pins, gpus=gpus)
     binding = Binding(machine, mine, "" if fixed else policy, options, gpus)
-    return binding, options | {"pin_cpus"} if policy == "topology" else options
+    pins_anew = policy == "topology" and not (fixed and fixed.is_placed and named is None)
+    return binding, options | {"pin_cpus"} if pins_anew else options
 
 
 def _apply(

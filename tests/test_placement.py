@@ -206,7 +206,12 @@ FIXES = [
     ("far-gpu", {"through": PINNED_IN_ORDER}, {"through": FITTING}, "launcher's binding"),
     ("far-gpu", {"machine": only_the_jobs(range(4))}, {"machine": only_the_jobs(range(8))}, "ask"),
     ("crowded-cores", {"through": ON_ONE_CORE}, {"policy": "topology"}, "topology"),
-    ("crowded-cores", {"through": FITTING, "OMP_NUM_THREADS": "4"}, {"policy": "topology"}, "OMP"),
+    (
+        "crowded-cores",
+        {"through": FITTING, "OMP_NUM_THREADS": "4"},
+        {"policy": "topology", "OMP_NUM_THREADS": "2"},
+        "OMP",
+    ),
     (
         "crowded-cores",
         {"through": FITTING, "OMP_NUM_THREADS": "4"},
@@ -403,3 +408,72 @@ def test_the_other_policies_read_no_topology(cluster):
     assert [
         word for word in ("/sys/devices", "/sys/bus", "infiniband", "whole_node") if word in opened
     ] == []
+
+
+def placed(cluster, *options, **env):
+    variables, cpus = started(cluster, *TOPOLOGY, *options, **env)
+    return variables[MASK], cpus
+
+
+def test_ranks_inside_one_slurm_task_divide_its_gpus(cluster):
+    task = slurm(0, 1, SLURM_TRES_PER_TASK="gres/gpu=4", SLURM_TRES_BIND="gres/gpu:per_task:4")
+    assert cluster.board(CROSSED).job(4, WHERE, through=TOPOLOGY, env=task) == SOUND
+
+
+def test_tasks_that_a_binding_shows_the_same_gpus_take_one_each(cluster):
+    cluster.board(CROSSED)
+    for n, (gpu, cpus) in enumerate(SOUND):
+        env = slurm(n, 4, SLURM_TRES_BIND="gres/gpu:closest", SLURM_GPUS_ON_NODE=4)
+        assert placed(cluster, **env, **{MASK: "0,1" if n > 1 else "2,3"}) == (str(gpu), set(cpus))
+
+
+def test_two_tasks_bound_to_each_gpu_halve_its_cores(cluster):
+    cluster.board(CROSSED)
+    for n in (0, 1):
+        env = slurm(n, 8, SLURM_TRES_BIND="gres/gpu:single:2", SLURM_GPUS_ON_NODE=4)
+        assert placed(cluster, **env, **{MASK: "0"}) == ("0", CROSSED.threads_of(4 + n))
+
+
+def test_a_gpu_for_each_task_on_part_of_a_node(cluster):
+    board = with_a_port_each([3, 2, 1, 0], sockets=1, numa_nodes=4)
+    cluster.board(board, board.near(2) | board.near(3))
+    for n in (0, 1):
+        env = slurm(n, 2, SLURM_TRES_PER_TASK="gres/gpu=1", **{MASK: n})
+        assert placed(cluster, **env) == (str(n), board.near(3 - n))
+
+
+def test_a_cpuset_that_only_seems_to_be_a_tasks_own_costs_no_gpu_and_no_bytes(cluster):
+    cpuset = CROSSED.near(0)
+    cluster.board(CROSSED, cpuset).files(cpuset_files("box", {"box": cpuset}))
+    code = (
+        "report([rankmap.physical_device().uuid, rankmap.nbytes_avail_mapper().sharers['device']])"
+    )
+    uuids, sharers = zip(*cluster.job(2, code, through=TOPOLOGY), strict=True)
+    assert (len(set(uuids)), sharers) == (2, (2, 2))
+
+
+def test_half_of_a_node_that_slurm_holds_by_affinity(cluster):
+    env = slurm(1, 2, SLURM_JOB_CPUS_PER_NODE=8, STANDIN_PINNED=listed(CROSSED.threads_of(2, 3)))
+    assert placed(cluster.board(CROSSED), **env)[1] == CROSSED.threads_of(2, 3)
+
+
+def test_the_others_are_dealt_around_a_rank_that_is_bound(cluster):
+    code = f"rank or rankmap.bind(); rankmap.bind(comm, policy='topology'); {WHERE}"
+    assert [gpu for gpu, _ in cluster.board(CROSSED).job(4, code)] == [0, 3, 2, 1]
+
+
+@pytest.mark.parametrize("comm", ["comm", "None"])
+def test_bind_keeps_the_plan_that_exec_made(cluster, comm):
+    code = f"rankmap.bind({comm}, policy='topology'); {WHERE}"
+    assert cluster.board(CROSSED).job(4, code, through=TOPOLOGY) == SOUND
+    code = f"rankmap.bind({comm}, policy='block'); report(len(rankmap.own_devices()))"
+    assert cluster.job(2, code, through=[*EXEC, "--gpus", "2"]) == [2, 2]
+
+
+def test_a_comm_that_lacks_some_ranks_takes_them_for_sharers_of_several_gpus(cluster):
+    code = """
+        alone = comm.Split(rank)
+        rankmap.bind(alone, gpus=2 + rank)
+        report(rankmap.nbytes_avail_mapper(alone).sharers["device"])
+    """
+    assert cluster.nvidia(4).job(2, code) == [2, 2]

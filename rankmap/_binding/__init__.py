@@ -17,7 +17,7 @@ def own_assignment(machine: Machine, launch: Launch) -> Assignment:
 
 
 def handed_down(machine: Machine, launch: Launch) -> Assignment | None:
-    """A parent's binding, or what `exec` left a rank that asked for no GPU or for several."""
+    """A parent's binding, or the part of a plan that `exec` left this rank."""
     if inherited := workers.inherited(machine):
         return inherited
     note = machine.env.get(narrowing.VARIABLE)

@@ -159,7 +159,7 @@ def isolation(machine: Machine, mine: Assignment, launch: Launch) -> Mapping[str
         return {}
     mine = narrowing.as_before(mine, launch, machine.env.get(narrowing.VARIABLE))
     vendor, daemon = _vendors.of(mine.gpus[0].kind), machine.has_sharing_daemon()
-    is_planned = mine.position or mine.sharers or mine.further
+    is_planned = mine.position or mine.sharers or mine.further or mine.is_placed
     return {
         **vendor.isolating(mine.gpus, machine.node(), machine.env, daemon),
         narrowing.VARIABLE: narrowing.note_for(mine, launch) if is_planned else None,

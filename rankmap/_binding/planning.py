@@ -5,6 +5,7 @@ import os
 from rankmap._core.records import Assignment, GpuCount, Launch, VisibleGpus
 from rankmap._machine.machine import Machine
 from rankmap._ranks.team import Team
+from rankmap._rules.launcher_sets import SRUN
 from rankmap._rules.plan import plan_node
 from rankmap._rules.rank_facts import RankFacts
 
@@ -24,7 +25,9 @@ def with_topology(machine: Machine, facts: RankFacts, launch: Launch | None) -> 
     if facts.gpus not in (0, 1) and len(visible) > 1:
         topology = topology._replace(links=machine.links())
     has_neighbours = launch is not None and launch.local_size > 1
-    if has_neighbours and visible and gives_each_task_gpus(os.environ, len(visible)):
+    # Ranks that another launcher started inside one of srun's tasks all see that task's GPUs.
+    are_tasks = launch is not None and launch.source == SRUN.local_rank
+    if has_neighbours and are_tasks and visible and gives_each_task_gpus(os.environ, len(visible)):
         topology = topology._replace(unlisted=machine.unlisted(topology.sites.values()))
         facts = facts._replace(has_own_gpus=True)
     return facts._replace(topology=topology)
@@ -64,4 +67,7 @@ def plan_own_part(
         # Every rank reads the cores and the ports for itself.
         brief = facts._replace(topology=facts.topology._replace(cores=(), ports=()))
         others = dict(team.neighbour_objects((me, brief)))
-    return plan_node(policy, launch, {**others, me: facts})[me]
+    mine = plan_node(policy, launch, {**others, me: facts})[me]
+    if team.has_comm and gpus != 1 and len(others) < launch.local_size:
+        return mine._replace(sharers={})  # the ranks of another comm may well want another number
+    return mine

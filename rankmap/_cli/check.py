@@ -45,8 +45,9 @@ def main(argv: list[str]) -> int:
         if isinstance(error, RankmapError):
             complain("check", error, 1)
         else:
-            traceback.print_exc()
+            print(traceback.format_exc(), end="", file=sys.stderr, flush=True)
         if meeting.team.uses_mpi and meeting.team.size > 1:
+            time.sleep(0.2)  # on an abort, a launcher drops the output that it has not passed on
             sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(1)
         return 1
 

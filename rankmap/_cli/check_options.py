@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from argparse import Namespace
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib.util import find_spec
 
 from rankmap import _machine
@@ -52,7 +52,9 @@ def prepare(argv: list[str]) -> Namespace:
     if recording:
         machine = recorded.RecordedMachine(recording, os.environ, shows_gaps=True)
     _machine.overrides.append(machine)
-    options.cores = machine.cores()  # once torch is imported, OpenMP may have pinned this thread
+    options.cores = None
+    with suppress(Exception):  # the fault comes again once the other ranks can be told of it
+        options.cores = machine.cores()  # importing torch may let OpenMP pin this thread
     if options.draw is not None:
         _check_drawing(options.draw, first)
     options.simulated = machine.simulated

@@ -77,7 +77,7 @@ def this_rank(team: Team, machine: Machine, options: Namespace) -> RankReport:
         report = report._replace(shares=shares if report.memory else None)
     with noting(errors):
         topology = machine.topology(report.machine.gpus, launch)
-        cores = options.cores if "torch" in sys.modules else machine.cores()
+        cores = ("torch" in sys.modules and options.cores) or machine.cores()
         report = with_place(report, topology, cores.pinned, team.rank == leader)
         threads = {"threads": os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()}
         report = report._replace(

@@ -159,6 +159,7 @@ class Topology(NamedTuple):
     ports: tuple[Port, ...] = ()
     links: Mapping[tuple[str, str], int] = {}  # about the MB/s between two GPUs, in both orders
     job_cpuset: frozenset[int] = frozenset()  # only where `cpuset` is one task's own
+    may_be_shared: bool = False  # `cpuset` only seems to be that
     unlisted: tuple[Site, ...] = ()  # the GPUs that a device cgroup hides
 
     def site(self, gpu: Gpu) -> Site:
@@ -203,6 +204,7 @@ class Assignment(NamedTuple):
     port: Port | None = None
     # The local ranks on each GPU, by UUID, where `position` can't tell them.
     sharers: Mapping[str, tuple[int, ...]] = {}
+    is_placed: bool = False  # by the topology policy, here or in a parent
     abstains: bool = False  # it asked for no GPU
 
     @property

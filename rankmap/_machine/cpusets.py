@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 
 from rankmap._core import files
-from rankmap._core.records import Launch
+from rankmap._core.records import Launch, Topology
 from rankmap._machine import cgroups, cpus
 from rankmap._rules.grants import slurm_cpus
 
@@ -15,7 +15,7 @@ _NONE: frozenset[int] = frozenset()
 _FILES = "cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus", "effective_cpus"
 
 
-def read(online: frozenset[int], launch: Launch | None) -> tuple[frozenset[int], frozenset[int]]:
+def read(online: frozenset[int], launch: Launch | None) -> Topology:
     """This process's cpuset, and the job's if that one is this task's own."""
     found = cgroups.path_of(files.read("/proc/self/cgroup") or "", "cpuset")
     groups = [
@@ -26,20 +26,28 @@ def read(online: frozenset[int], launch: Launch | None) -> tuple[frozenset[int],
     mine = groups[0][1] if groups else online & _as_the_kernel_allows(online) or online
     ranks = launch.local_size if launch else 1
 
-    granted = slurm_cpus(os.environ)
-    if granted and granted < len(mine) and granted < len(cpus.by_core(mine)):
+    if (granted := slurm_cpus(os.environ)) and granted < _as_slurm_counts(mine, online):
         # Slurm holds this job by affinity alone, and the other cores may be other jobs'.
         pinned = mine & cpus.affinity() or mine
-        return pinned, mine if ranks > 1 and len(cpus.by_core(pinned)) * ranks <= granted else _NONE
+        is_own = ranks > 1 and _as_slurm_counts(pinned, pinned) * ranks <= granted
+        return Topology(cpuset=pinned, job_cpuset=mine if is_own else _NONE, may_be_shared=True)
     if not launch or ranks == 1 or mine == online or not groups:
-        return mine, _NONE
+        return Topology(cpuset=mine)
     setter = [name for name, threads in groups if threads == mine][-1]
     wider = next((threads for _, threads in groups if threads != mine), online)
     name = os.path.basename(setter)
     if re.match(r"task[_-]?[0-9]", name):
-        return mine, wider
+        return Topology(cpuset=mine, job_cpuset=wider)
     may_be_own = len(mine) * ranks <= len(wider) and not re.search("job|step", name)
-    return mine, wider if may_be_own and not _holds_the_launcher(setter, launch) else _NONE
+    if may_be_own and not _holds_the_launcher(setter, launch):
+        return Topology(cpuset=mine, job_cpuset=wider, may_be_shared=True)
+    return Topology(cpuset=mine)
+
+
+def _as_slurm_counts(threads: frozenset[int], whole: frozenset[int]) -> int:
+    """Its CPUs may be threads or cores. A cpuset that is less than `whole` gets the doubt."""
+    is_one_a_core = os.environ.get("SLURM_THREADS_PER_CORE") == "1"
+    return len(cpus.by_core(threads) if is_one_a_core or threads != whole else threads)
 
 
 def _threads_of(folder: str) -> frozenset[int]:

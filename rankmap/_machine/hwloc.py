@@ -26,6 +26,7 @@ from rankmap._rules import ports
 from rankmap._vendors.base import Vendor
 
 _GPU_CLASSES = (0x0300, 0x0302, 0x0380, 0x1200)  # VGA, 3D, other display, accelerator
+_MOST_NODES = 1024  # the kernel's own limit
 _MAY_BE_ETHERNET = (0x0200, 0x0280)
 _SLINGSHOT = ((0x17DB, 0x0501), (0x1590, 0x0371))
 _SIZE_KEY = re.compile(r"(GlobalMemory|(?<!Visible)VRAM)Size$")
@@ -88,7 +89,9 @@ def read(text: str) -> Recording:
 
 
 def _cores(parts: Sequence[Part]) -> tuple[Core, ...]:
-    nodes = [part for part in parts if part.type == "NUMANode"][:MAX_GPUS]
+    nodes = [part for part in parts if part.type == "NUMANode"]
+    if len(nodes) > _MOST_NODES:
+        raise ValueError(f"it has more than the limit of {_MOST_NODES} NUMA nodes")
     homes = {
         thread: node.number("os_index")
         for node in sorted(nodes, key=lambda node: len(node.near))[::-1]  # the narrowest wins

@@ -59,7 +59,7 @@ def _from_bytes(data: bytes) -> Recording:
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is cut short or is not JSON ({error})") from None
+        raise ValueError(f"it is cut short or is not JSON, nor hwloc's XML ({error})") from None
     return machine_file.from_document(document)
 
 

@@ -25,8 +25,7 @@ def cores_and_cpuset(launch: Launch | None) -> Topology:
         )
         for threads in cpus.by_core(online)
     ]
-    cpuset, job_cpuset = cpusets.read(online, launch)
-    return Topology(tuple(sorted(cores)), cpuset, job_cpuset=job_cpuset)
+    return cpusets.read(online, launch)._replace(cores=tuple(sorted(cores)))
 
 
 def fabric_ports() -> tuple[Port, ...]:

@@ -40,9 +40,9 @@ def deal(
         sizes = _sizes([ranks[rank].gpus for rank in members], len(gpus))
         order = nearness.in_node_order(gpus) if in_node_order else gpus
         ordinals = {gpu.uuid: ordinal for ordinal, gpu in enumerate(gpus)}
-        for rank, group in zip(
-            members, _groups(order, sizes, members, nearness, rule), strict=True
-        ):
+        dealt = dict(zip(members, _groups(order, sizes, members, nearness, rule), strict=True))
+        _make_way(dealt, {rank: fixed.gpus for rank in dealt if (fixed := ranks[rank].fixed)})
+        for rank, group in dealt.items():
             (gpu, ordinal), *further = ((gpu, ordinals[gpu.uuid]) for gpu in group)
             reason = (
                 f"local rank {rank} ({launch.source}), {how}: "
@@ -50,6 +50,15 @@ def deal(
             )
             plan[rank] = Assignment(gpu, ordinal, reason, further=tuple(further))
     return {rank: ranks[rank].fixed or plan[rank] for rank in sorted(plan)}
+
+
+def _make_way(dealt: dict[int, Group], fixed: Mapping[int, Group]) -> None:
+    """A rank that was dealt a fixed rank's GPUs takes those that were dealt to that one."""
+    for rank, held in fixed.items():
+        if set(dealt[rank]) != set(held) and len(dealt[rank]) == len(held):
+            rivals = (n for n in dealt if n not in fixed and set(dealt[n]) == set(held))
+            if (other := next(rivals, None)) is not None:
+                dealt[rank], dealt[other] = dealt[other], dealt[rank]
 
 
 def with_sharers(plan: Mapping[int, Assignment]) -> dict[int, Assignment]:

@@ -44,7 +44,7 @@ def slurm_cpus(env: Mapping[str, str]) -> int | None:
 
 def gives_each_task_gpus(env: Mapping[str, str], visible: int) -> bool:
     """Whether srun shows each task only some of the step's GPUs."""
-    binding = env.get("SLURM_GPU_BIND") or env.get("SLURM_TRES_BIND", "")
+    binding = env.get("SLURM_TRES_BIND") or env.get("SLURM_GPU_BIND", "")  # the older spelling
     if "SLURM_STEP_ID" not in env or "none" in binding:
         return False
     per_task = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")

@@ -6,6 +6,7 @@ With it, later calls know the rank's GPUs, and count their sharers as the policy
 import re
 
 from rankmap._core.records import Assignment, Launch, PolicyPosition, VisibleGpus
+from rankmap._core.text import count
 from rankmap._rules.policies import POLICIES
 
 VARIABLE = "RANKMAP_NARROWED"
@@ -16,7 +17,8 @@ _NOTE = re.compile(r"(\w+|-) ([0-9]{1,9}) ([0-9]{1,9}) ([0-9,/]+|-) (.*)", re.DO
 def note_for(mine: Assignment, launch: Launch) -> str:
     ranks = (",".join(map(str, mine.sharers.get(gpu.uuid, ()))) for gpu in mine.gpus)
     sharers = "/".join(ranks) if mine.sharers and mine.gpu else "-"
-    return " ".join(map(str, (*(mine.position or ("-", 0, 0)), sharers, _owner(mine, launch))))
+    position = mine.position or ("topology" if mine.is_placed else "-", 0, 0)
+    return " ".join(map(str, (*position, sharers, _owner(mine, launch))))
 
 
 def as_before(mine: Assignment, launch: Launch, note: str | None) -> Assignment:
@@ -32,23 +34,24 @@ def as_before(mine: Assignment, launch: Launch, note: str | None) -> Assignment:
     ranks = [
         tuple(int(n[:9]) for n in each.split(",") if n) for each in lists.strip("-").split("/")
     ]
-    is_placed = policy in POLICIES and int(place) < int(gpus)
+    is_known = policy in POLICIES and int(place) < int(gpus)
     return mine._replace(
-        position=PolicyPosition(policy, int(place), int(gpus)) if is_placed else None,
+        position=PolicyPosition(policy, int(place), int(gpus)) if is_known else None,
         sharers={uuid: each for uuid, each in zip(uuids.split(","), ranks, strict=False) if each},
     )
 
 
 def left_to(visible: VisibleGpus, launch: Launch, note: str) -> Assignment | None:
-    """All of the visible GPUs, if the mask was narrowed to none or to several for this rank."""
+    """All of the visible GPUs, if a plan that a number can't repeat left them to this rank."""
     if not visible.gpus:
         mine = Assignment(None, 0, "it asked for no GPU", abstains=True)
         return mine if note == note_for(mine, launch) else None
-    if len(visible.gpus) == 1:
+    is_placed = note.startswith("topology ")
+    if len(visible.gpus) == 1 and not is_placed:
         return None
     (gpu, _), *further = ((gpu, ordinal) for ordinal, gpu in enumerate(visible.gpus))
-    reason = f"the first of the {len(visible.gpus)} GPUs that rankmap left it {visible.origin}"
-    mine = Assignment(gpu, 0, reason, further=tuple(further))
+    reason = f"rankmap left it {count(len(visible.gpus), 'GPU')} {visible.origin}"
+    mine = Assignment(gpu, 0, reason, further=tuple(further), is_placed=is_placed)
     return mine if note.endswith(f" {_owner(mine, launch)}") else None
 
 

@@ -77,6 +77,8 @@ def _in_groups(
 
     def rule(groups: Sequence[nearness.Group], members: Sequence[int]) -> list[int]:
         if policy != "nearest":
+            if not size:  # a binding may show several tasks the same GPUs
+                return [rank % len(groups) for rank in members]
             numbers = range(len(members))
             return [policies.ordinal_for(policy, n, len(members), len(groups)) for n in numbers]
         cpus = ranks[members[0]].near
@@ -161,8 +163,13 @@ def _divide_cores(
 
 def pinned_in_order(facts: RankFacts, ranks: int) -> list[RankFacts]:
     """Imagine ranks that a launcher pinned to equal runs of the GPUs' cores, socket by socket."""
-    near = facts.topology.cpuset & frozenset().union(*facts.near.values())
-    cores = facts.topology.within(near)
+    domains = sorted(filter(None, set(facts.near.values())), key=sorted)
+    near = frozenset().union(*domains)
+    if near <= {thread for core in facts.topology.cores for thread in core.threads}:
+        near &= facts.topology.cpuset
+        cores = facts.topology.within(near)
+    else:  # the driver knows cores that the topology doesn't
+        cores = tuple(dict.fromkeys((cpu,) for domain in domains for cpu in sorted(domain)))
     each = len(cores) // ranks
     if not each:
         return [facts] * ranks

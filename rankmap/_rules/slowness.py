@@ -9,6 +9,7 @@ from rankmap._core.text import count, numbered, size
 from rankmap._rules.reports import RankReport, Sighting
 
 _USE_TOPOLOGY = 'Use the topology policy: bind(policy="topology") or exec --policy topology'
+_FEWER_THREADS = "and unset OMP_NUM_THREADS; or lower that to a rank's cores"
 _WIDELY = 1.5  # the largest share over the smallest
 
 _Threads = frozenset[int]
@@ -58,7 +59,7 @@ def _crowds(
         if len(places) > len(group):
             what, fix = count(len(places), "rank"), _USE_TOPOLOGY
         elif threads > room:
-            what, fix = f"{threads} OpenMP threads", f"{_USE_TOPOLOGY}, or lower OMP_NUM_THREADS"
+            what, fix = f"{threads} OpenMP threads", f"{_USE_TOPOLOGY}, {_FEWER_THREADS}"
         else:
             continue
         where = count(len(Topology(cores).within(group)) or len(group), "core")

@@ -35,6 +35,8 @@ def plan(
         if has_own_cpuset and knows_all:
             cpusets = [ranks[rank].topology.cpuset for rank in members]
             return policies.nearest(cpusets, [topology.site(group[0]).cpus for group in groups])
+        if has_own_gpus and not knows_all:
+            return [me % len(groups)]  # a binding may show several tasks the same GPUs
         cpuset = topology.job_cpuset if has_own_cpuset else topology.cpuset
         places = nearness.spread(groups, len(members), cpuset)
         if has_own_cpuset and me in members and (tile := _tile(topology, len(members))) is not None:
@@ -61,7 +63,10 @@ def plan(
         (given[me],) = _cores(topology, nearness, [seats[me]])
     sites = [seat.sites[0] if seat.sites else Site(given[rank]) for rank, seat in seats.items()]
     nics = dict(zip(seats, ports.choose(topology, sites), strict=True))
-    is_even = not has_own_gpus and all(facts.gpus == 1 for facts in ranks.values())
+    # A rank that went by its cpuset can't be sure what the others did.
+    is_even = not (has_own_gpus or has_own_cpuset) and all(
+        facts.gpus == 1 for facts in ranks.values()
+    )
     firsts = {thread: core.threads[0] for core in topology.cores for thread in core.threads}
     for rank, mine in dealt.items():
         cpus, port = given[rank], nics[rank]
@@ -78,6 +83,7 @@ def plan(
             cores=cpus,
             whole_cores=len({firsts[cpu] for cpu in cpus}),
             port=port,
+            is_placed=True,
         )
     return dealt
 
@@ -85,7 +91,7 @@ def plan(
 def _tile(topology: Topology, ranks: int) -> int | None:
     """Where the tasks' cpusets cut the job's into equal runs, the place of this one's."""
     job = topology.within(topology.job_cpuset)
-    tiles = cores.runs(job, ranks) if len(job) % ranks == 0 else []
+    tiles = [] if topology.may_be_shared or len(job) % ranks else cores.runs(job, ranks)
     return tiles.index(topology.cpuset) if topology.cpuset in tiles else None
 
 
@@ -95,23 +101,16 @@ def _imagined(
     """Seats, with this rank's among them, that give it cores which no unseen rank takes."""
     me, size = launch.local_rank or 0, launch.local_size
     node = sorted({*topology.sites.values(), *topology.unlisted}, key=lambda site: site.address)
-    if not has_own_cpuset and any(site.cpus and not site.cpus & own.cpuset for site in node):
-        # Some rank may have no near cores, and then has to be sure which others are its own.
-        own = own._replace(sites=tuple(site._replace(cpus=frozenset()) for site in own.sites))
-    elif len(own.sites) == 1 and size <= len(node) and own.sites[0] in node:
-        return {
-            me if site == own.sites[0] else -1 - place: own._replace(sites=(site,))
-            for place, site in enumerate(node)
-        }
-    elif own.sites and size * len(own.sites) == len(node):
-        others = [site for site in node if site not in own.sites]
-        step = len(own.sites)
+    if not has_own_cpuset:  # a GPU with no core in the job's cpuset is probably another job's
+        node = [site for site in node if not site.cpus or site.cpus & own.cpuset]
+    if own.sites and set(own.sites) <= set(node):
+        others, step = [site for site in node if site not in own.sites], len(own.sites)
         groups = [own.sites, *(tuple(others[n : n + step]) for n in range(0, len(others), step))]
         groups.sort(key=lambda group: min(site.address for site in group))
-        return {
-            me if group == own.sites else -1 - place: own._replace(sites=group)
-            for place, group in enumerate(groups)
-        }
+        each = -(-size // len(groups))
+        seats = [own._replace(sites=group) for group in groups for _ in range(each)]
+        mine = groups.index(own.sites) * each + me % each
+        return {me if place == mine else -1 - place: seat for place, seat in enumerate(seats)}
     return dict.fromkeys(range(size), own)
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 from tests.cluster import BIN, Mpi, on_nodes, torchrun
 from tests.driver.hardware import GIB, MIB, Card, uuid_of
+from tests.driver.nodes import cpus_in
 
 
 def lines(done):
@@ -16,12 +18,12 @@ def lines(done):
 @pytest.mark.any_mpi
 def test_the_main_job(cluster):
     done = cluster.nvidia(1).check(ranks=2)
-    title, _, header, row, _, note = lines(done)
+    title, _, header, row, _, note, _ = lines(done)
     assert done.returncode == 0
     assert title.startswith("2 ranks on 1 node, ")
     assert title.endswith(", NVIDIA driver 580.159")
-    assert header == "rank GPU as model free sharers device host"
-    assert row == "0, 1 0 cuda:0 H100 8.0 GiB 2 3.4 GiB 32.0 GiB"
+    assert header == "rank GPU as model free sharers device host cores"
+    assert row == "0, 1 0 cuda:0 H100 8.0 GiB 2 3.4 GiB 32.0 GiB any"
     assert note.startswith("note ranks 0, 1: 2 ranks share")
     assert "\x1b" not in done.stdout
     assert cluster.log("cuInit") == []
@@ -30,11 +32,16 @@ def test_the_main_job(cluster):
 @pytest.mark.any_mpi
 def test_json(cluster):
     status, document = cluster.nvidia(3).report(ranks=2, env={"CUDA_VISIBLE_DEVICES": "2,0"})
-    assert (status, document["simulated"], document["findings"]) == (0, False, [])
+    assert (status, document["simulated"]) == (0, False)
+    assert [finding["code"] for finding in document["findings"]] == ["gpu-aware-mpi"]
     last = document["ranks"][1]
     assert last["device"].pop("reason").startswith("local rank 1 (")
     assert last["budget"].pop("disk") > 0
     assert last.pop("host")
+    assert last.pop("devices")[0]["uuid"] == last["device"]["uuid"]
+    assert last["device"].pop("pci_bus_id") == "00000000:1A:00.0"
+    assert cpus_in(last.pop("cpus")) == os.sched_getaffinity(0)
+    assert last.pop("nic") is None
     assert last == {
         "rank": 1,
         "node": 0,
@@ -53,7 +60,7 @@ def test_json(cluster):
 
 def test_with_no_gpu_and_no_mpirun(cluster):
     done = cluster.check()
-    assert (done.returncode, lines(done)[3]) == (0, "0 - cpu CPU 64.0 GiB 1 64.0 GiB 64.0 GiB")
+    assert (done.returncode, lines(done)[3]) == (0, "0 - cpu CPU 64.0 GiB 1 64.0 GiB 64.0 GiB any")
     assert cluster.command(sys.executable, "-m", "rankmap", "check").stdout == done.stdout
     assert cluster.check("--require-gpu").returncode == 1
 
@@ -61,9 +68,10 @@ def test_with_no_gpu_and_no_mpirun(cluster):
 def test_like_ranks_and_like_nodes_fold(cluster):
     done = cluster.nvidia(2, nodes=3).check(ranks=6, launcher=on_nodes(3, 2))
     assert lines(done)[0].startswith("6 ranks on 3 nodes")
-    assert [line.partition(" H100")[0] for line in lines(done)[3:]] == [
+    assert [line.partition(" H100")[0] for line in lines(done)[3:6]] == [
         "0-2 0, 2, 4 0 cuda:0",
         "0-2 1, 3, 5 1 cuda:1",
+        "",
     ]
 
 
@@ -88,7 +96,10 @@ def test_a_fault_on_one_rank_leaves_the_others_their_answers(cluster):
     document = json.loads(done.stdout)
     assert done.returncode == 1
     assert [bool(rank["budget"]) for rank in document["ranks"]] == [True, False]
-    assert [(f["code"], f["ranks"]) for f in document["findings"]] == [("no-device", [1])]
+    assert [(f["code"], f["ranks"]) for f in document["findings"]] == [
+        ("no-device", [1]),
+        ("gpu-aware-mpi", [0]),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -189,7 +200,8 @@ def test_a_preview_of_4096_ranks_fits_one_screen_and_needs_no_mpi(cluster):
     assert done.returncode == 0
     assert lines(done)[0].startswith("4096 ranks on 512 nodes, simulated")
     assert (
-        lines(done)[3] == "0-511 0-4092 by 4 0 cuda:0 Simulated 80GiB 80.0 GiB 2 39.4 GiB 8.0 GiB"
+        lines(done)[3]
+        == "0-511 0-4092 by 4 0 cuda:0 Simulated 80GiB 80.0 GiB 2 39.4 GiB 8.0 GiB any"
     )
     assert len(lines(done)) <= 24
     ranks = cluster.report(*call)[1]["ranks"]
@@ -203,7 +215,7 @@ def test_a_preview_agrees_with_the_real_job(cluster):
         return [
             [rank["device"]["ordinal"], rank["budget"] | {"disk": 0}, *map(rank.get, keys)]
             for rank in document["ranks"]
-        ], document["findings"]
+        ], [each for each in document["findings"] if each["code"] != "gpu-aware-mpi"]
 
     _, real = cluster.report("--simulate", "2x8GiB", ranks=6, launcher=on_nodes(2, 3))
     _, preview = cluster.report("--simulate", "2x8GiB", "--ranks", 6, "--nodes", 2)

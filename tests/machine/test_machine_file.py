@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rankmap
-from rankmap._machine import machine_file
+from rankmap._machine import loading, machine_file
 from rankmap.testing import simulate
 from tests.driver.hardware import GIB, AmdGpu, Card, cgroup_files
 
@@ -28,7 +28,7 @@ def test_format_version_1_opens_whole(tmp_path):
         (3, "NVIDIA A100 MIG 20gb", 20),
         (3, "NVIDIA A100 MIG 10gb", 10),
     ]
-    machine_file.save(machine_file.load(VERSION_1), str(tmp_path / "again.json"))
+    machine_file.save(loading.load(VERSION_1), str(tmp_path / "again.json"))
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
 
 

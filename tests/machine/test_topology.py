@@ -264,6 +264,8 @@ BOMB = '<!DOCTYPE topology [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;">]><topology>&b
         (lambda: BOMB.replace('"aaaa"', 'SYSTEM "other.xml"'), "entities"),
         (lambda: xml(tail="&outside;"), "entities"),
         (lambda: '<!DOCTYPE topology [<!ATTLIST a b CDATA "c">]><topology/>', "attributes"),
+        (lambda: xml('<object type="NUMANode" cpuset="0xf...f"/>' * 6000), "1024 NUMA nodes"),
+        (lambda: "warning\n" + xml(), "not JSON, nor hwloc's XML"),
         (lambda: xml(version="4.0"), "format is 4"),
         (lambda: xml().replace("0x0000000f", "0xzz"), "'0xzz', not a bitmap"),
         (lambda: xml().replace('os_index="3"', 'os_index="2"'), "repeated"),
