@@ -273,6 +273,39 @@ def autobatch(machines):
     )
 
 
+def costs(machines):
+    code = """
+        import gc, random, tracemalloc
+        draw, limit, ratios = random.Random(0), 20_000, []
+        mixed = [round(10 * 100 ** draw.random()) for _ in range(50_000)]
+        for items in (mixed, sorted(mixed), sorted(mixed, reverse=True)):
+            calls = []
+            def function(part):
+                calls.append(len(part))
+                if sum(part) > limit:
+                    raise MemoryError
+                return part
+            rankmap.AutoBatch(max_size=1 << 30).map(function, items, cost=items)
+            ratios.append(len(calls) / -(-sum(items) // limit))
+
+        def peak(count):
+            batch = rankmap.AutoBatch()
+            gc.collect()
+            tracemalloc.start()
+            for _ in batch.imap(list, (bytes(1000) for _ in range(count))):
+                pass
+            most = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            return most
+        peak(5000)
+        report([ratios, peak(500_000) / peak(50_000)])
+    """
+    ratios, memory = machines.stand_in().python(code)
+    figures = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+    yield max(ratios) <= 1.5, f"calls with cost= / the fewest; mixed, rising, falling: {figures}"
+    yield round(memory, 2) <= 1, f"imap's peak memory, 500,000 items / 50,000: {memory:.2f}"
+
+
 def preview(machines):
     code = """
         import resource, subprocess, time
@@ -294,7 +327,9 @@ def preview(machines):
 
 def main():
     measures = start_up, repeat_memory, repeat_budget, traffic, contexts, shares, batches
-    measures = {measure.__name__: measure for measure in (*measures, autobatch, preview, topology)}
+    measures = {
+        measure.__name__: measure for measure in (*measures, autobatch, costs, preview, topology)
+    }
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(measures)}")
     names = parser.parse_args().names

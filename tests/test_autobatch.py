@@ -1,15 +1,22 @@
 import gc
+import itertools
 import logging
+import pickle
+import random
+import warnings
 import weakref
 from collections import OrderedDict, namedtuple
 
 import numpy
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankmap import AutoBatch, DoesNotFitError
+from tests.driver.hardware import GIB, MIB, Card, host_files
+from tests.models.examples import BERT
 
 
 class Limited:
@@ -183,3 +190,256 @@ def test_other_errors_pass_through(error):
 def test_wrong_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_result_of_another_length_warns_once_and_is_still_joined():
+    with pytest.warns(RuntimeWarning, match="length 2 for a slice of 3 items") as caught:
+        assert AutoBatch(3).map(lambda a: numpy.stack([a, a]), numpy.arange(6)).shape == (4, 3)
+    assert [each.filename for each in caught] == [__file__]
+    with pytest.warns(RuntimeWarning, match=r"result\['odd'\] has length 0"):
+        kept = AutoBatch(2).map(
+            lambda a: {"odd": torch.tensor([[n] for n in a if n > 3])}, range(6)
+        )
+    assert kept["odd"].tolist() == [[4], [5]]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        stacked = AutoBatch(3).map(
+            lambda a: numpy.stack([a, a]), numpy.arange(6), join=numpy.hstack
+        )
+    assert stacked.tolist() == [list(range(6))] * 2
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        numpy.zeros((2, 4)),
+        numpy.zeros(2),
+        torch.zeros(2, 3),
+        [0, 0],
+        None,
+        7,
+        (numpy.zeros((2, 3)),),
+    ],
+)
+def test_a_result_that_cannot_be_joined_fails_at_once(later):
+    calls = []
+
+    def function(items):
+        calls.append(items)
+        return later if items[0] else numpy.zeros((2, 3))
+
+    with pytest.raises(ValueError, match="pass join=") as caught:
+        AutoBatch(2).map(function, list(range(100)))
+    assert len(calls) == 2
+    assert type(pickle.loads(pickle.dumps(caught.value))) is ValueError
+
+
+@pytest.mark.parametrize("library", [numpy, torch])
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, list, lambda x: {"a": (x,)}], ids=["bare", "rows", "deep"]
+)
+@pytest.mark.parametrize("join", [None, list])
+def test_a_function_may_reuse_its_output_buffer(library, wrap, join):
+    buffer, items = library.zeros((2, 1)), library.ones((5, 1)).cumsum(0)
+
+    def function(part):
+        buffer[: len(part)] = part
+        return wrap(buffer[: len(part)])
+
+    def same(part):
+        return wrap(part)
+
+    batch = AutoBatch(2)
+    assert repr(batch.map(function, items, join=join)) == repr(batch.map(same, items, join=join))
+
+
+def test_items_that_a_function_hands_back_are_the_same_objects():
+    items = [{"id": n} for n in range(5)]
+    assert list(map(id, AutoBatch(2).map(list, items))) == list(map(id, items))
+
+
+def test_empty_input_goes_through_join():
+    assert AutoBatch().map(len, [], join=lambda parts: ("joined", parts)) == ("joined", [0])
+
+
+def test_a_join_that_runs_out_on_the_host_keeps_the_results():
+    def join(parts):
+        raise MemoryError
+
+    with pytest.raises(DoesNotFitError, match="joining the results") as caught:
+        AutoBatch(2).map(sum, [1, 2, 3], join=join)
+    assert caught.value.results == [3, 3]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("items", "device"), [(10, "cuda"), (24, "cpu")])
+def test_results_that_fill_the_gpu_are_joined_through_the_host(cluster, items, device):
+    code = f"""
+        import torch, warnings
+        calls = []
+        def function(part):
+            result = part.expand(len(part), 4 * MIB).contiguous().cuda()
+            calls.append(len(part))
+            return result
+        items = torch.arange({items}, dtype=torch.int8).unsqueeze(1)
+        with warnings.catch_warnings(record=True) as caught:
+            joined = rankmap.AutoBatch(1, max_size=1).map(function, items)
+        right = torch.equal(joined.cpu()[:, -1:], items)
+        report([joined.device.type, right, len(caught), len(calls) <= len(items) + 2])
+    """
+    cluster.nvidia(Card((100 + 33 + 70) * MIB), context_mib=100).with_runtime()
+    assert cluster.python(code) == [device, True, int(device == "cpu"), True]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "call", ["batch.map(function, items)", "list(batch.imap(function, items))"]
+)
+def test_on_unified_memory_it_keeps_to_the_ranks_share(cluster, call):
+    code = f"""
+        import torch
+        rankmap.bind(comm)
+        comm.Barrier()
+        def function(items):
+            torch.empty(len(items) * 16 * MIB, dtype=torch.uint8, device="cuda")
+            return items
+        batch, items = rankmap.AutoBatch(), list(range(5000))
+        for _ in range(3):
+            assert {call} == items
+        peak = torch.cuda.max_memory_reserved() / GIB
+        report([peak, torch.cuda.get_per_process_memory_fraction()])
+    """
+    cluster.nvidia(Card(80 * GIB, unified=True)).with_runtime().files(host_files(16 * GIB))
+    for peak, fraction in cluster.job(2, code):
+        # The stand-in's allocations don't lower the host's free memory, which a later call rereads.
+        assert (7 < peak < 16, fraction) == (True, 1.0)
+
+
+LIMITS = [
+    "CUDA error: invalid configuration argument",
+    "cudaErrorInvalidConfiguration",
+    "Triton Error [CUDA]: invalid argument",
+    "Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true",
+    "input tensor must fit into 32-bit index math",
+    "upsample_nearest_nhwc only supports output tensors with less than INT_MAX elements",
+    "Efficient attention cannot produce valid outputs when the batch size exceeds (65535).",
+]
+
+
+@pytest.mark.parametrize("message", LIMITS)
+def test_a_limit_on_size_is_a_ceiling_above_a_size_that_worked(message):
+    failures = []
+
+    def function(items):
+        if len(items) > 20:
+            failures.append(len(items))
+            raise RuntimeError(message)
+        return items
+
+    batch = AutoBatch(4, max_size=1000)
+    assert batch.map(function, list(range(10_000))) == list(range(10_000))
+    assert batch.size == 20
+    assert len(failures) == len(set(failures)) <= 4
+    with pytest.raises(RuntimeError):
+        AutoBatch(64).map(function, list(range(100)))
+
+
+def test_mappings_are_sliced_by_value_and_none_passes_through():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
+    encoded = tokenizer(["a b", "playing c", "d"], padding=True, return_tensors="pt")
+
+    def function(batch, nothing, nested):
+        assert nothing is nested["mask"] is None
+        words = [batch.word_ids(n) for n in range(len(batch.input_ids))]
+        return batch.to("cpu"), words, nested["deep"]["x"]
+
+    again, words, x = AutoBatch(2).map(
+        function, encoded, None, {"mask": None, "deep": {"x": [1, 2, 3]}}
+    )
+    assert torch.equal(again["input_ids"], encoded["input_ids"])
+    assert (words, x) == ([encoded.word_ids(n) for n in range(3)], [1, 2, 3])
+
+
+def costly(limit, calls):
+    def function(items):
+        calls.append(sum(items))
+        if sum(items) > limit:
+            raise MemoryError
+        return items
+
+    return function
+
+
+def with_cost(batch, how, function, items):
+    if how == "map":
+        return batch.map(function, items, cost=numpy.array(items))
+    return list(batch.imap(function, iter(items), cost=lambda item: item))
+
+
+@pytest.mark.parametrize("how", ["map", "imap"])
+@pytest.mark.parametrize("start", [1, 1024, 10**6])
+def test_small_items_are_not_held_to_the_size_of_large_ones(how, start):
+    draw = random.Random(0)
+    items = [draw.choice([10, 10, 10, 1000]) for _ in range(3000)] + [10] * 20_000
+    calls, batch = [], AutoBatch(start, max_size=10**6)
+    assert with_cost(batch, how, costly(5000, calls), items) == items
+    assert len(calls) < 1.3 * sum(items) / 5000
+    assert 4700 <= batch.size <= 5000
+
+
+@pytest.mark.slow
+@settings(max_examples=25)
+@given(
+    st.lists(st.sampled_from([0, 0.001, 0.5, 1, 7, 90]), max_size=60),
+    st.integers(1, 200),
+    st.integers(1, 9),
+    st.sampled_from(["map", "imap"]),
+)
+def test_any_costs_give_every_result_once_however_little_they_say(items, start, limit, how):
+    assert with_cost(AutoBatch(start), how, Limited(limit), items) == items
+
+
+def test_imap_is_lazy_and_holds_one_batch():
+    class Item:
+        pass
+
+    alive = weakref.WeakSet()
+
+    def endless():
+        while True:
+            alive.add(item := Item())
+            yield item
+
+    def function(items):
+        return (len(alive) for _ in Limited(5)(items))
+
+    results = AutoBatch(8).imap(function, endless())
+    assert not alive
+    assert max(itertools.islice(results, 300)) <= 9
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            lambda b: b.map(list, [1, 2], cost=[1]),
+            ValueError,
+            "cost has 1 numbers, but there are 2",
+        ),
+        (lambda b: b.map(list, [1], cost=itertools.count()), ValueError, "more than 1 numbers"),
+        (lambda b: b.map(list, [1, 2], cost=[1, -2]), ValueError, r"cost\[1\] is -2"),
+        (lambda b: b.map(list, [1], cost=[float("nan")]), ValueError, r"cost\[0\] is nan"),
+        (lambda b: b.map(list, [1], cost=len), TypeError, "a number for each item"),
+        (lambda b: b.map(list, None), TypeError, "at least one array"),
+        (lambda b: b.map(list, {"a": [1], "b": [1, 2]}), ValueError, r"lengths \[1, 2\]"),
+        (lambda b: b.imap(list, [1], cost=[1]), TypeError, "it must be callable"),
+        (lambda b: b.imap(list, 5), TypeError, "items is a int"),
+        (lambda b: next(b.imap(list, [1, -3], cost=int)), ValueError, "cost of item 1 is -3"),
+        (lambda b: next(b.imap(lambda x: x[1:], [1, 2])), ValueError, "1 results for 2 items"),
+        (lambda b: next(b.imap(lambda x: (numpy.array(x),) * 2, [1, 2])), TypeError, "zip"),
+        (lambda b: next(b.imap(sum, [1, 2])), TypeError, "returned a int"),
+    ],
+)
+def test_wrong_costs_and_streams(call, error, message):
+    with pytest.raises(error, match=message):
+        call(AutoBatch())

@@ -91,6 +91,8 @@ def test_other_errors_pass_through(error):
         ({"max_size": 0}, ValueError, "max_size is 0"),
         ({"start": 0, "max_size": 1}, ValueError, "start is 0"),
         ({"max_size": 1.5}, TypeError, "max_size is 1.5"),
+        ({"max_size": 1, "reserve": -1}, ValueError, "reserve is -1"),
+        ({"max_size": 1, "reserve": "lots"}, ValueError, "reserve is 'lots'"),
         ({"trial": 5}, TypeError, "trial is 5"),
     ],
 )
@@ -201,3 +203,41 @@ def test_a_broken_device_raises_the_first_error_and_does_not_shrink(cluster):
     first = "RuntimeError: CUBLAS_STATUS_ALLOC_FAILED"
     assert cluster.nvidia(2).with_runtime().python(code) == [first, first, [8, [1, 2]]]
     assert [gpu for _, gpu in cluster.log("context")] == [1]
+
+
+def test_a_launch_limit_is_a_ceiling_only_above_a_size_that_ran():
+    def trial(size):
+        if size > 65_535:
+            raise RuntimeError("CUDA error: invalid configuration argument")
+
+    assert 0.95 * 65_535 <= max_batch_size(trial, start=4096, max_size=10**6) <= 65_535
+    with pytest.raises(RuntimeError, match="invalid configuration"):
+        max_batch_size(trial, start=10**5, max_size=10**6)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_reserve_stays_unused(cluster, ranks):
+    code = """
+        import torch
+        rankmap.bind(comm)
+        def trial(size):
+            return torch.empty(size * 16 * MIB, dtype=torch.uint8, device="cuda")
+        found = rankmap.max_batch_size(trial, comm, reserve="1.5GiB")
+        held = trial(found), trial(96)
+        comm.Barrier()
+        report([found, failure(rankmap.max_batch_size, trial, comm, reserve=rank * GIB + 1)])
+    """
+    share = (8192 // ranks - 500 - 64) // 16
+    for found, error in cluster.nvidia(1).with_runtime().job(ranks, code):
+        assert 0.94 * (share - 96) <= found <= share - 96
+        assert ranks == 1 or error.startswith("DoesNotFitError: reserve is 1.0 GiB")
+
+
+def test_a_reserve_that_nothing_can_be_held_to_warns(cluster):
+    code = """
+        import warnings
+        warnings.simplefilter("error")
+        report(failure(rankmap.max_batch_size, int, max_size=4, reserve=1))
+    """
+    assert cluster.nvidia(1).python(code).startswith("RuntimeWarning: reserve had no effect")

@@ -68,3 +68,24 @@ def test_the_syntax_of_the_slurm_scripts(cluster, name):
     options, commands = script.read_text().split("set -euo pipefail")
     assert re.search(r"^#SBATCH --gpus-per-\w+=\d+$", options, re.M)
     assert "#SBATCH" not in commands
+
+
+def test_the_size_that_is_found_trains_when_one_rank_runs_out(cluster):
+    # Rank 1 has room for 1000 items, or for 700 beside the state of an Adam that has stepped.
+    code = f"""
+        import gc, runpy, torch, weakref
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+        stepped = weakref.WeakSet()
+        register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
+        def limit(module, inputs):
+            if rank and isinstance(module, torch.nn.BatchNorm1d):
+                if len(inputs[0]) > (700 if stepped else 1000):
+                    raise torch.OutOfMemoryError("CUDA out of memory")
+        torch.nn.modules.module.register_module_forward_pre_hook(limit)
+        example = runpy.run_path({str(EXAMPLES / "train.py")!r})
+        steps = int(example["layers"][1].num_batches_tracked)
+        report([example["size"], steps, example["losses"][-1] < example["losses"][0] / 2])
+    """
+    first, second = cluster.job(2, code, timeout=120)
+    assert first == second
+    assert (665 <= first[0] <= 700, first[1:]) == (True, [20, True])

@@ -1,12 +1,16 @@
 """Feeding arrays through a function in slices that fit."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from rankmap._batching import join as joining
-from rankmap._batching import retry
+from rankmap._batching import caps, retry, trees
+from rankmap._batching.inputs import Arrays, Slice, Stream
+from rankmap._batching.join import Results
+from rankmap._batching.oom import is_oom
 from rankmap._core.errors import DoesNotFitError, describe_error, public, whole_number
 from rankmap._rules.search import Bracket
 
@@ -36,6 +40,10 @@ class AutoBatch:
         [2, 4, 6]
     """
 
+    # These have defaults for the sake of older pickles.
+    _was_filled = False  # a slice has run that more items would have taken past `size`
+    _is_on_a_gpu = False
+
     def __init__(self, start: int = 1024, *, max_size: int | None = None) -> None:
         start = whole_number("start", start, 1)
         self._ceiling = start if max_size is None else whole_number("max_size", max_size, 1)
@@ -45,14 +53,14 @@ class AutoBatch:
         self._calm = 0  # calls since the last failure
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bracket": tuple(self._bracket)}
+        return {**vars(self), "_bracket": tuple(self._bracket), "_is_on_a_gpu": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _bracket=Bracket(*state["_bracket"]))
 
     @property
     def size(self) -> int:
-        """The size that is believed to fit. Now and then one call tries a larger one."""
+        """The size that is believed to fit, in items or in cost. A call may try a larger one."""
         return self._size
 
     def map(
@@ -61,108 +69,196 @@ class AutoBatch:
         *arrays: Any,
         join: Callable[[list[Any]], Any] | None = None,
         progress: bool = False,
+        cost: Iterable[float] | None = None,
     ) -> Any:
         """Call `function` on slices of the arrays, and return its results joined in order.
 
-        A slice that failed is passed again, so don't change it in place.
+        A slice that failed is passed again, so don't change it in place. Its side effects, such as
+        gradients, are not undone.
 
         Args:
             function: Takes one slice of each array. It may return an array, a list, or a tuple or
-                dict of them.
-            *arrays: Lists, arrays or tensors of one length.
+                dict of them, with the items along the first dimension.
+            *arrays: Lists, arrays or tensors of one length, or mappings of them. None is passed on.
             join: Joins results of any other kind. It is given the list of them.
             progress: Show a progress bar.
+            cost: A number for each item, such as its atoms or tokens. `size` then counts cost.
 
         Returns:
             What one call on the whole arrays would have returned.
 
         Raises:
-            DoesNotFitError: A batch of 1 runs out of memory.
-            TypeError: An array can't be sliced, or a result can't be joined.
-            ValueError: The arrays differ in length.
+            DoesNotFitError: A batch of 1 runs out of memory, or the host can't hold the join.
+            TypeError: An array can't be sliced, or a result is of a kind that needs `join`.
+            ValueError: The arrays or `cost` differ in length, a cost is negative, or a result
+                can't be joined to the earlier ones.
 
         Example:
             >>> rankmap.AutoBatch(2).map(sum, [1, 2, 3], join=sum)
             6
         """
-        if not callable(function) or not (join is None or callable(join)):
-            name, value = ("join", join) if callable(function) else ("function", function)
-            raise TypeError(f"{name} is {value!r}; it must be callable.")
-        total = _length(arrays)
-        if not total:
-            return function(*arrays)
-        parts: list[Any] = []
-        done = 0
-        with _bar(total, progress) as advance:
-            while done < total:
-                size = min(self._next_size(), total - done)
-                slices = [array[done : done + size] for array in arrays]
-                if not self._run(function, slices, size, parts):
-                    continue
-                if not done and join is None:
-                    joining.layout(parts[0])  # fail now, not after all the work
-                done += size
-                advance(size)
-        return joining.join(parts) if join is None else join(parts)
+        _require_callable(function, join=join)
+        source, results = Arrays(arrays, cost), Results(join)
+        if not source.total:
+            return join([function(*arrays)]) if join else function(*arrays)
+        with _bar(source.total, progress) as advance, ExitStack() as held:
+            is_held = False
+            while source.done < source.total:
+                is_held = is_held or self._keep_to_share(held, is_due=not source.done)
+                result, length = self._run_next(function, source, results.make_room)
+                results.add(result, length)
+                del result  # or `make_room` couldn't free it
+                source.done += length
+                advance(length)
+            return results.joined()
+
+    def imap(
+        self,
+        function: Callable[[list[Any]], Iterable[Any]],
+        items: Iterable[Any],
+        *,
+        cost: Callable[[Any], float] | None = None,
+    ) -> Iterator[Any]:
+        """Call `function` on lists of the items, lazily, and yield a result for each in order.
+
+        It holds one batch at a time, so `items` may be endless.
+
+        Args:
+            function: Takes a list of items, and returns a list or an array with a result for each.
+            items: Any iterable.
+            cost: Gives an item's cost, such as its atoms or tokens. `size` then counts cost.
+
+        Returns:
+            An iterator over the results.
+
+        Raises:
+            DoesNotFitError: A batch of 1 runs out of memory.
+            ValueError: A cost is negative, or `function` returns too few or too many results.
+
+        Example:
+            >>> list(rankmap.AutoBatch(4).imap(sorted, ["a", "bb", "cccc"], cost=len))
+            ['a', 'bb', 'cccc']
+        """
+        _require_callable(function, cost=cost)
+        if isinstance(items, Mapping) or not (
+            isinstance(items, Iterable) or hasattr(items, "__getitem__")
+        ):
+            raise TypeError(f"items is a {type(items).__name__}; it must be an iterable of items.")
+        return self._stream(function, Stream(items, cost))
+
+    def _stream(self, function: Callable[..., Any], source: Stream) -> Iterator[Any]:
+        def call(items: list[Any]) -> Any:
+            result = function(items)
+            return list(result) if isinstance(result, Iterator) else result  # its work is lazy
+
+        is_first = True
+        while source.peek(1, 1).length:
+            with ExitStack() as held:  # no cap stays while the caller has the turn
+                self._keep_to_share(held, is_due=is_first)
+                result, length = self._run_next(call, source, lambda: False)
+            source.drop(length)
+            yield from _one_for_each(result, length)
+            is_first, result = False, None
+
+    def _keep_to_share(self, held: ExitStack, is_due: bool) -> bool:
+        """Cap the frameworks if this process has opened a unified GPU. Return whether it looked."""
+        # The function may be what opens the GPU, and asking before every call would be too slow.
+        if not self._is_on_a_gpu and (is_due or self._calm % _PATIENCE == 1):
+            self._is_on_a_gpu = retry.is_on_a_gpu()
+        if self._is_on_a_gpu:
+            is_safe = held.enter_context(caps.on_unified_memory())
+            if is_safe and not self._ceiling_is_final:
+                self._ceiling, self._ceiling_is_final = retry.NO_CEILING, True
+        return self._is_on_a_gpu
 
     def _next_size(self) -> int:
         fits, fails = self._bracket
-        if fails and self._calm >= _PATIENCE:
+        if 0 < fails <= self._ceiling and self._calm >= _PATIENCE:
             return fails
         # A short input proves nothing about the size in use.
-        if fits < self._size:
+        if fits < self._size and not self._was_filled:
             return self._size
-        return self._bracket.next_size(self._size, self._ceiling) or fits
+        known = Bracket(max(fits, 1 if fails else self._size), fails)
+        return min(known.next_size(self._size, self._ceiling) or known.fits, self._ceiling)
 
-    def _run(
-        self, function: Callable[..., Any], slices: list[Any], size: int, parts: list[Any]
-    ) -> bool:
-        # When a size above a known fit fails, only its own garbage stands in the retry's way.
-        before = retry.older_collections() if size > self._size else None
-        result, error = retry.attempt(function, slices)
-        if error is None:
-            parts.append(result)
-            self._bracket = self._bracket.after(size, True)
-            self._calm += 1
-            # Asked after a call, because the function may be what opens the GPU.
-            if not self._ceiling_is_final and self._calm % _PATIENCE == 1 and retry.is_on_a_gpu():
-                self._ceiling, self._ceiling_is_final = retry.NO_CEILING, True
-            if size > self._size:
-                self._resize(size, "a larger batch fits")
-            return True
-        if size == 1:
-            raise DoesNotFitError(
-                f"A batch of 1 doesn't fit: {describe_error(error)}\nUse a smaller model, or "
-                "free some memory. Results that stay on the GPU take room too."
-            ) from error
+    def _run_next(
+        self, function: Callable[..., Any], source: Arrays | Stream, make_room: Callable[[], bool]
+    ) -> tuple[Any, int]:
+        """The result of the next slice that fits, and its length."""
+        most = sys.maxsize
+        while True:
+            part = source.peek(self._next_size(), most)
+            size = max(1, math.ceil(part.cost))
+            # When a size above a known fit fails, only its own garbage stands in the retry's way.
+            before = retry.older_collections() if size > self._size else None
+            smaller_ran = part.length > 1 and 0 < self._bracket.fits < size
+            result, error = retry.attempt(_call, [function, part], smaller_ran)
+            if error is None:
+                self._note_success(size, part.is_full)
+                return result, part.length
+            if part.length > 1:
+                self._note_failure(size, is_oom(error))
+                # Costs below 1 can leave the size where it was.
+                most = part.length // 2 if self._next_size() >= part.cost else part.length - 1
+                retry.clear_up(error, before)
+            elif not make_room():
+                raise DoesNotFitError(
+                    f"A batch of 1 doesn't fit: {describe_error(error)}\nUse a smaller model, or "
+                    "free some memory."
+                ) from error
+            else:
+                retry.clear_up(error)
+                self._calm = _PATIENCE  # memory has returned
+
+    def _note_success(self, size: int, is_full: bool) -> None:
+        self._bracket = self._bracket.after(size, True)
+        self._calm += 1
+        self._was_filled |= is_full
+        if min(size, self._ceiling) > self._size:
+            self._resize(min(size, self._ceiling), "a larger batch fits")
+
+    def _note_failure(self, size: int, ran_out: bool) -> None:
         self._bracket, self._calm = self._bracket.after(size, False), 0
+        if not ran_out:  # a limit on size, which stays however much memory returns
+            self._ceiling, self._ceiling_is_final = size - 1, True
         if size <= self._size:
-            self._resize(self._bracket.fits or size // 2, f"{size} ran out of memory")
-        retry.clear_up(error, before)
-        return False
+            self._was_filled = False
+            self._resize(self._bracket.fits or max(1, size // 2), f"{size} ran out of memory")
 
     def _resize(self, size: int, why: str) -> None:
         _log.info("batch size %d -> %d: %s", self._size, size, why)
         self._size = size
 
 
-def _length(arrays: Sequence[Any]) -> int:
-    if not arrays:
-        raise TypeError("map needs at least one array after the function.")
-    lengths = []
-    for place, array in enumerate(arrays):
-        try:
-            if isinstance(array, Mapping) or not hasattr(array, "__getitem__"):
-                raise TypeError
-            lengths.append(len(array))
-        except TypeError:
-            raise TypeError(
-                f"Array {place} is a {type(array).__name__} that can't be sliced; it must be a "
-                "list, or an array or tensor with at least one dimension."
-            ) from None
-    if len(set(lengths)) > 1:
-        raise ValueError(f"The arrays have lengths {lengths}; they must be equal.")
-    return lengths[0]
+def _call(function: Callable[..., Any], part: Slice) -> Any:
+    # The copy is part of the attempt, since it too may run out.
+    given = [list(each) if isinstance(each, list) else each for each in part.arguments]
+    return trees.snapshot(function(*part.arguments), given)
+
+
+def _require_callable(function: object, **optional: object) -> None:
+    given = {name: value for name, value in optional.items() if value is not None}
+    for name, value in {"function": function, **given}.items():
+        if not callable(value):
+            raise TypeError(f"{name} is {value!r}; it must be callable.")
+
+
+def _one_for_each(result: Any, length: int) -> Any:
+    # A tuple of arrays is a result for each item only by chance, when the lengths happen to agree.
+    has_columns = isinstance(result, tuple) and all(
+        trees.is_array(each) and len(each) == length for each in result
+    )
+    is_listed = isinstance(result, Sized) and getattr(result, "ndim", None) != 0
+    if not is_listed or has_columns or isinstance(result, Mapping | str | set):
+        raise TypeError(
+            f"The function returned a {type(result).__name__}, and imap needs a list or an array "
+            "with a result for each item.\nFor several arrays, return list(zip(*arrays))."
+        )
+    if len(result) != length:
+        raise ValueError(
+            f"The function returned {len(result)} results for {length} items.\nReturn one for each."
+        )
+    return result
 
 
 @contextmanager

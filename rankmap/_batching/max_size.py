@@ -1,12 +1,15 @@
 """The largest batch that fits on every rank at once."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from rankmap import _binding, _budget, _frameworks, _machine, _ranks
 from rankmap._batching import retry
-from rankmap._core.errors import DoesNotFitError, describe_error, whole_number
+from rankmap._batching.caps import Caps
+from rankmap._core.errors import DoesNotFitError, byte_count, describe_error, whole_number
 from rankmap._core.text import host_name
+from rankmap._core.text import size as in_units
 from rankmap._ranks import Comm, job
 from rankmap._ranks.signals import collective, let_through
 from rankmap._ranks.team import Team
@@ -20,6 +23,7 @@ def max_batch_size(
     *,
     start: int = 1,
     max_size: int | None = None,
+    reserve: int | str | None = None,
 ) -> int:
     """Find the largest batch that runs on all ranks at once. Collective.
 
@@ -30,12 +34,14 @@ def max_batch_size(
         comm: The ranks that must agree. With None this rank searches alone.
         start: The first size to try.
         max_size: The largest size to try. On the CPU device it is required.
+        reserve: Device bytes to leave unused, such as "2GiB", for what a trial doesn't allocate.
 
     Returns:
         A size that ran on every rank, within 5% of the largest that would.
 
     Raises:
-        DoesNotFitError: A batch of 1 runs out of memory on some rank.
+        DoesNotFitError: A batch of 1 runs out of memory on some rank, or `reserve` is all of
+            its share.
         RankFailedError: Another rank's trial raised any other error.
         ValueError: `max_size` is needed, or the ranks passed different sizes.
 
@@ -53,12 +59,18 @@ def max_batch_size(
         start = whole_number("start", start, 1)
         max_size = None if max_size is None else whole_number("max_size", max_size, 1)
         team.require_same(start=start, max_size=max_size)
-        cap = _ShareCap(team, restore, max_size is not None)
+        kept = 0 if reserve is None else byte_count("reserve", reserve)
+        caps = _caps_for_a_search(team, restore, max_size is not None, kept)
 
         bracket, ceiling = Bracket(), max_size or retry.NO_CEILING
         while size := bracket.next_size(start, ceiling):
-            cap.cover_imported_frameworks()
-            bracket = bracket.after(size, _fits_everywhere(team, trial, size))
+            if caps:
+                caps.cover_imported_frameworks()  # a trial may have imported one
+            bracket = bracket.after(size, _fits_everywhere(team, trial, size, bracket.fits > 0))
+        if kept and caps and not caps.any_holds and not _machine.current().simulated:
+            names = " or ".join(_frameworks.FRAMEWORKS)
+            message = f"reserve had no effect: it holds only {names}, and the trial used neither."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         if max_size is None and not bracket.fails:
             raise ValueError(
                 f"trial({bracket.fits}) didn't run out of memory, so it can't be using its size.\n"
@@ -67,44 +79,40 @@ def max_batch_size(
         return bracket.fits
 
 
-class _ShareCap:
-    """Holds the frameworks to this rank's share for the length of a search."""
-
-    def __init__(self, team: Team, restore: ExitStack, bounded: bool) -> None:
-        """Collective."""
-        self._machine, launch = _machine.current(), job.locate(team)
-        self._mine = _binding.own_assignment(self._machine, launch)
-        if self._mine.gpu is None and not bounded:
-            raise ValueError(
-                f"max_size is required on the CPU device ({self._mine.reason}), because there the "
-                "kernel kills a process that runs out.\nPass a size that is safe to try."
-            )
-        retry.clear_up()
-        team.barrier()  # every cache is empty before any rank reads what is free
-        self._shares = _budget.agree_on_shares(team, self._machine, launch, self._mine)
-        self._restore = restore
-        self._capped: set[str] = set()
-
-    def cover_imported_frameworks(self) -> None:
-        """A trial may import a framework, so this is called before each."""
-        # On unified memory the kernel may kill before the allocator refuses.
-        if self._shares.sharers["device"] > 1 or self._shares.unified:
-            self._machine.on_hardware(self._cap)
-
-    def _cap(self) -> None:
-        gpu, share = self._mine.gpu, self._shares.nbytes["device"]
-        for framework in _frameworks.imported():
-            if gpu and framework.kind() == gpu.kind and framework.name not in self._capped:
-                self._capped.add(framework.name)
-                if lift := framework.cap(self._mine.ordinal, share, loosen=False):
-                    self._restore.callback(lift)
+def _caps_for_a_search(team: Team, restore: ExitStack, bounded: bool, reserve: int) -> Caps | None:
+    """Collective. None where the allocator's own refusal is limit enough."""
+    machine, launch = _machine.current(), job.locate(team)
+    mine = _binding.own_assignment(machine, launch)
+    if mine.gpu is None and not bounded:
+        raise ValueError(
+            f"max_size is required on the CPU device ({mine.reason}), because there the "
+            "kernel kills a process that runs out.\nPass a size that is safe to try."
+        )
+    retry.clear_up()
+    team.barrier()  # every cache is empty before any rank reads what is free
+    shares = _budget.agree_on_shares(team, machine, launch, mine)
+    complaint = ""
+    if mine.gpu and 0 < reserve >= min(shares.of_devices):
+        complaint = (
+            f"reserve is {in_units(reserve)}, but the share of rank {team.rank} on {host_name()} "
+            f"is only {in_units(min(shares.of_devices))}.\nReserve less, or free the GPU."
+        )
+    if complaint := team.first_complaint(complaint):
+        raise DoesNotFitError(complaint)
+    is_shared = any(each.sharers["device"] > 1 for each in (shares, *shares.further))
+    # On unified memory the kernel may kill before the allocator refuses.
+    if mine.gpu and (reserve or is_shared or shares.unified):
+        return Caps(machine, mine, [share - reserve for share in shares.of_devices], restore)
+    return None
 
 
-def _fits_everywhere(team: Team, trial: Callable[[int], object], size: int) -> bool:
+def _fits_everywhere(
+    team: Team, trial: Callable[[int], object], size: int, smaller_ran: bool
+) -> bool:
     team.barrier()  # no rank starts while another still holds the last trial's memory
     before = retry.older_collections()
     with let_through():
-        result, error = retry.attempt(trial, [size])
+        result, error = retry.attempt(trial, [size], smaller_ran)
     # Nothing is given back before the vote, or ranks could take turns with the same bytes.
     short = team.first_rank(error is not None)
     del result

@@ -1,5 +1,6 @@
 """Telling whether an error means that memory ran out. No GPU library is imported."""
 
+import builtins
 import errno
 import re
 from collections.abc import Iterator
@@ -15,24 +16,76 @@ _FATAL = re.compile(
     | memory[ ]access[ ]fault | ur_result_error_device_lost
     | no[ ]space[ ]left[ ]on[ ]device | disk[ ]quota[ ]exceeded | too[ ]many[ ]open[ ]files
     | \b(cuInit|hipInit|cudaGetDeviceCount)\b | at[ ]driver[ ]init
-    | shared[ ]memory[ ]size[ ]limit | out[ ]of[ ]resource:[ ]shared[ ]memory
+    | shared[ ]memory[ ]size[ ]limit | out[ ]of[ ]resource: | hardware[ ]limit
+    # Limits of the system, and the steps that run into them.
+    | ibv_(reg_|create_)\w+ | memlock | max_map_count | (cu|cuda|hip)Ipc\w+Handle
+    | shared[ ]memory[ ](segment|\(shm\)) | out[ ]of[ ]shared[ ]memory | pthread_create
+    | in[ ]static[ ]TLS[ ]block | can't[ ]start[ ]new[ ]thread
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+# A runtime's own name or code for it, which no message has by chance.
+_CODE = re.compile(
+    r"""
+      (cuda|hip)Error(MemoryAllocation|OutOfMemory) | std::bad_alloc
+    | (CUDA|CUDART|HIP|ZE_RESULT|UR_RESULT|PI|VK|CL|MUSA)_(ERROR_)?OUT_OF_((DEVICE|HOST)_)?MEMORY
+    | (CUDA|CUDART)_ERROR_MEMORY_ALLOCATION | HSA_STATUS_ERROR_OUT_OF_RESOURCES
+    | MEM_OBJECT_ALLOCATION_FAILURE | memory[ ]object[ ]allocation[ ]failure
+    | (CL|OpenCL)[ ]error:?[ ]?\(?-[46]\b
+    | \b(error|failure|code|status)[ :=(]{0,3}2\)?[ ,:.('"]{0,4}out[ ]of[ ]memory
+    | \b(CUDA|HIP|XPU)[ ](runtime[ ]|driver[ ])?(error[ ]?(\(2\))?[ ]?:[ ]?)?out[ ]of[ ]memory
+    # cuBLAS, cuDNN, cuFFT, cuRAND, cuSOLVER, cuSPARSE, MKL, and their HIP and ROCm twins.
+    | (status|fft|error)_?((device|host)_)?alloc(ation)?_?failed
+    | roc(blas|sparse)_status_memory_error
+    # NCCL and RCCL.
+    | failed[ ]to[ ](CUDA|HIP)[ ](host[ ])?(c|m)?alloc
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+# Another cause that a runtime gives. It outweighs "allocation failed", but not a `_CODE`.
+_OTHER_CAUSE = re.compile(
+    r"""
+      (?-i:\b(cuda|hip)Error(?!MemoryAllocation|OutOfMemory)[A-Z]\w+)
+    | (?-i:\b(CUDA|HIP|ZE_RESULT|UR_RESULT)_ERROR_(?!OUT_OF_|MEMORY_ALLOCATION)[A-Z_]+)
+    | (?-i:\bCL_(INVALID_(?!BUFFER_SIZE)|DEVICE_NOT_)[A-Z_]+)
+    | invalid[ ](argument|device|value|context|resource[ ]handle) | initiali[sz]ation[ ]error
+    | no[ ](CUDA|ROCm)-capable[ ]device | driver[ ]version[ ]is[ ]insufficient
+    | (busy[ ]or|devices[ ]are)[ ]unavailable | operation[ ]not[ ](permitted|supported)
+    | driver[ ]shutting[ ]down | context[ ]is[ ]destroyed | permission[ ]denied
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+# Limits of a kernel's launch and of 32-bit indexes.
+_SIZE_LIMIT = re.compile(
+    r"""
+      invalid[ _]?configuration([ ]argument|\b) | (CUDA|HIP)[ ]error:[ ]invalid[ ]argument
+    | \[(CUDA|HIP)\]:[ ](code:[ ]1,[ ]messs?age:[ ])?invalid[ ]argument
+    | cuLaunchKernel\w*\b.{0,40}CUDA_ERROR_INVALID_VALUE | INVALID_(GLOBAL_WORK|BUFFER)_SIZE
+    | invalid[ ]buffer[ ]size | canUse32BitIndexMath | can_use_32bit_indexing
+    | 32.?bit[ ](index|int) | \b(INT|INT32|UINT32)_MAX\b | int32_t[ ]max
+    | numeric_limits<u?int(32_t)?> | integer[ ]out[ ]of[ ]range
+    | (exceed|larger|greater|less|smaller|<=?).{0,30}\b(65,?535|2147483647)\b
+    | too[ ]many[ ](blocks|elements) | grid[ _]?(size|dim).{0,40}(exceed|too[ ]large)
+    | CUDNN_STATUS_NOT_SUPPORTED | input[ ]tensor[ ]is[ ]too[ ]large
     """,
     re.IGNORECASE | re.VERBOSE,
 )
 
 _OUT_OF_MEMORY = re.compile(
     r"""
-    # Most libraries, in words or as a status code.
+    # Most libraries, in words.
       out[ _]?of[ _]?((device|host)[ _])?memory(?![ ](bounds|range))
     | (can't|cannot|can[ ]not|could[ ]not|couldn't|failed[ ]to|unable[ ]to)[ ]allocate
       [ ](\w+[ ])?(memory|buffer|request[ ]for|[0-9])
     | not[ ]enough[ ]memory | insufficient[ ]memory | bad[ _]alloc(ation)?\b
     | (memory|resource|blas|solver|sparse)[ _]?allocation[ ]failed
-    | (cuda|hip)ErrorMemoryAllocation | RESOURCE_EXHAUSTED:.{0,200}allocat
+    | RESOURCE_EXHAUSTED:.{0,200}allocat | memory[ ]allocation[ ](error|failure)
+    | (cuda|hip)Malloc\w*(\([^\n]{0,80}\))?[ ]failed | failed[ ]to[ ](cuda|hip)Malloc
+    | (?-i:\bCL_OUT_OF_RESOURCES\b|^cl\w+[ ]failed:[ ]OUT_OF_RESOURCES)
     | (?-i:\bOOM\b)[ ](when|trying) | failed[ ]with[ ]OOM
-    # cuBLAS, cuDNN, cuFFT, cuRAND, cuSOLVER, cuSPARSE, MKL, and their HIP and ROCm twins.
-    | (status|fft|error)_?((device|host)_)?alloc(ation)?_?failed
-    | roc(blas|sparse)_status_memory_error
     # torch's allocators.
     | would[ ]exceed[ ]allowed[ ]memory | ^allocation[ ]on[ ]device | invalid[ ]buffer[ ]size:
     | NVML_SUCCESS[ ]==[ ].{0,200}CUDACachingAllocator
@@ -48,20 +101,11 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 
-# These types mostly quote a key, a name or a path, which may say anything.
-_QUOTING = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    ImportError,
-    LookupError,
-    NameError,
-    OSError,
-    SyntaxError,
-    TypeError,
-    ValueError,
-    Warning,
-)
+# These types are about a key, a name or a path, which may say anything.
+_NAMING = (AttributeError, LookupError, NameError, SyntaxError, UnicodeError, Warning)
+# These often quote a value too, but libraries also raise them for a runtime's errors.
+_QUOTING = (ArithmeticError, AssertionError, ImportError, OSError, TypeError, ValueError)
+_QUOTED = re.compile(r"""(?<!\w)(?<!failure 2 )('[^'\n]*'|"[^"\n]*")(?!\w)""")
 _XLA_STATUS = ("RESOURCE_EXHAUSTED", "Resource exhausted")
 _NUMPY_TOO_BIG = "array is too big"
 # A worker's error arrives as the text of its whole traceback.
@@ -125,13 +169,31 @@ def _text(error: BaseException) -> str:
 
 
 def _says_oom(error: BaseException, text: str) -> bool:
-    # PyCUDA has a MemoryError of its own, which doesn't derive from Python's.
-    if _is_named(error, "MemoryError", "OutOfMemoryError"):
-        return True
-    if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM
-    if isinstance(error, ValueError) and text.startswith(_NUMPY_TOO_BIG):
-        return True
-    if isinstance(error, _QUOTING) and not text.startswith(_XLA_STATUS):
+    if isinstance(error, _NAMING):
         return False
-    return bool(_OUT_OF_MEMORY.search(text))
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno == errno.ENOMEM
+    is_quoting = isinstance(error, _QUOTING) and not text.startswith(_XLA_STATUS)
+    if is_quoting and _is_builtin(error):
+        text = _QUOTED.sub("", text)
+    if _OTHER_CAUSE.search(text):
+        # C++ libraries report any failed allocation as bad_alloc, whatever its cause.
+        return bool(_CODE.search(text.replace("std::bad_alloc", "")))
+    # PyCUDA has a MemoryError of its own, which doesn't derive from Python's.
+    if _is_named(error, "MemoryError", "OutOfMemoryError") or _CODE.search(text):
+        return True
+    if is_quoting and _is_builtin(error):
+        return isinstance(error, ValueError) and text.startswith(_NUMPY_TOO_BIG)
+    return bool(_OUT_OF_MEMORY.search(_QUOTED.sub("", text) if is_quoting else text))
+
+
+def _is_builtin(error: BaseException) -> bool:
+    return getattr(builtins, type(error).__name__, None) is type(error)
+
+
+def is_size_limit(error: BaseException) -> bool:
+    """Whether an error is one that a size past a kernel's or an index's limit gives."""
+    texts = [(each, _text(each)) for each in linked(error)]
+    if any(not isinstance(each, Exception) or _FATAL.search(text) for each, text in texts):
+        return False
+    return any(_SIZE_LIMIT.search(text) for each, text in texts if not isinstance(each, _NAMING))

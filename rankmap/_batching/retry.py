@@ -6,19 +6,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankmap import _frameworks, _vendors
-from rankmap._batching.oom import is_oom, linked
+from rankmap._batching.oom import is_oom, is_size_limit, linked
 
 # Doubling stops here. Only a function that ignores its size comes this far.
 NO_CEILING = 1 << 48
 
 
-def attempt(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Exception | None]:
-    """Return the result, or the error if memory ran out. Any other error passes through."""
+def attempt(
+    function: Callable[..., Any], arguments: Sequence[Any], smaller_ran: bool = False
+) -> tuple[Any, Exception | None]:
+    """Return the result, or the error if memory ran out. Any other error passes through.
+
+    If a smaller size has run, a known limit on size is returned too.
+    """
     try:
         return function(*arguments), None
     except Exception as error:
         # A device-side assert can surface as a failed allocation, and then nothing works again.
-        if not is_oom(error) or not _devices_work():
+        if not (is_oom(error) or (smaller_ran and is_size_limit(error))) or not _devices_work():
             raise
         return None, error
 

@@ -1,6 +1,7 @@
-"""The errors that rankmap raises, and the check that its integer arguments share."""
+"""The errors that rankmap raises, and the checks that its numeric arguments share."""
 
 import operator
+import re
 from typing import Any, TypeVar
 
 _Class = TypeVar("_Class", bound=type)
@@ -86,3 +87,17 @@ def whole_number(name: str, value: Any, least: int) -> int:
         limit = f"at least {least}" if least else "0 or more, not negative"
         raise ValueError(f"{name} is {number}; it must be {limit}.")
     return number
+
+
+def byte_count(name: str, value: Any) -> int:
+    """Return a size as an int. It is a number of bytes, or text such as "20GiB"."""
+    if not isinstance(value, str):
+        return whole_number(name, value, 0)
+    found = re.fullmatch(
+        r"([0-9]{1,18})(\.[0-9]{1,9})? *(?:([KMGT])(?:i?B|i)?|B)?", value.strip(), re.I
+    )
+    if not found or (found[2] and not found[3]):
+        raise ValueError(f"{name} is {value!r}; it must be a number of bytes, or such as '20GiB'.")
+    # GB means GiB, as it does in the names of GPUs.
+    unit = 1 << 10 * " KMGT".index((found[3] or " ").upper())
+    return int(found[1]) * unit + int(float(found[2] or 0) * unit)

@@ -18,6 +18,20 @@ class ArrayLibrary(ABC):
         """Concatenate along the first dimension."""
         return self._module.concatenate(list(parts))
 
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
+    def home(self, array: Any) -> object | None:
+        """The GPU that holds an array, or None if it is on the host."""
+        return None
+
+    def to_host(self, array: Any) -> Any:
+        return array
+
+    def to_home(self, array: Any, home: Any) -> Any:
+        """The way back from `to_host`."""
+        return array
+
 
 class Framework(ArrayLibrary):
     """A library that computes on GPUs. It may lack whatever isn't abstract."""

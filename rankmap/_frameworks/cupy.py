@@ -24,6 +24,15 @@ class Adapter(Framework):
             start += len(part)
         return joined
 
+    def home(self, array: Any) -> object:
+        return int(array.device.id)
+
+    def to_host(self, array: Any) -> Any:
+        return array.get()
+
+    def to_home(self, array: Any, home: Any) -> Any:
+        return self._on(home, lambda pool: self._module.asarray(array))
+
     def kind(self) -> str:
         return "rocm" if self._module.cuda.runtime.is_hip else "cuda"
 

@@ -1,6 +1,7 @@
 """torch. Its CUDA and ROCm builds both go by `torch.cuda`."""
 
 from collections.abc import Callable
+from typing import Any
 
 from rankmap import _vendors
 from rankmap._frameworks.base import Framework
@@ -11,6 +12,18 @@ class Adapter(Framework):
 
     def owns(self, array: object) -> bool:
         return isinstance(array, self._module.Tensor)
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def home(self, array: Any) -> object | None:
+        return None if array.is_cpu or array.is_meta else array.device
+
+    def to_host(self, array: Any) -> Any:
+        return array.cpu()
+
+    def to_home(self, array: Any, home: Any) -> Any:
+        return array.to(home)
 
     def kind(self) -> str:
         version = self._module.version
@@ -35,7 +48,7 @@ class Adapter(Framework):
         total = cuda.get_device_properties(ordinal).total_memory
         before = cuda.get_per_process_memory_fraction(ordinal)
         # One byte more, since torch rounds fraction * total down.
-        fraction = (cuda.memory_reserved(ordinal) + more + 1) / total
+        fraction = max(0, cuda.memory_reserved(ordinal) + more + 1) / total
         cuda.set_per_process_memory_fraction(min(fraction, 1.0 if loosen else before), ordinal)
         return lambda: cuda.set_per_process_memory_fraction(before, ordinal)
 
