@@ -326,6 +326,57 @@ def autobatch(me):
     return f"settled at {batch.size / 4:.1f} GiB"
 
 
+@step(frameworks=BOTH)
+def reserve(me):
+    rankmap.bind()
+    room, unit = rankmap.nbytes_avail_mapper()["device"] - 1024 * MIB, 16 * MIB
+    found = rankmap.max_batch_size(lambda size: me.empty(size * unit).nbytes, reserve="1GiB")
+    assert 0.9 * room <= found * unit <= room, (found * unit, room)
+    return f"the batch takes {found * unit / room:.0%} of what the reserve leaves"
+
+
+@step(frameworks=BOTH, needs=["kernels"])
+def join_on_a_full_gpu(me):
+    """The results fit the GPU, but not twice."""
+    rankmap.bind()
+    rest = me.empty(rankmap.nbytes_avail_mapper()["device"] - 1024 * MIB)
+
+    def function(items):
+        rows = me.empty(len(items) * MIB).reshape(-1, MIB)
+        for row, item in zip(rows, items, strict=True):
+            row[:] = item % 251
+        return rows
+
+    joined = rankmap.AutoBatch(64, max_size=64).map(function, list(range(700)))
+    assert joined[:, -1].tolist() == [item % 251 for item in range(700)]
+    return f"700 MiB joined on {joined.device}, beside {rest.nbytes // MIB} MiB"
+
+
+@step(frameworks=["torch"], needs=["transformers", "accelerate", "kernels"])
+def workload(me):
+    """The need that `fit` gives against the peak of a real `generate`."""
+    import transformers
+
+    torch, device, ratios = me.library, rankmap.bind().to_torch(), []
+    common = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 3}
+    common |= {"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 8000}
+    kinds = {"llama": {}, "mistral": {"sliding_window": 1024}}
+    for kind, own in (kinds | {"deepseek_v3": {"num_key_value_heads": 16}}).items():
+        config = transformers.AutoConfig.for_model(kind, dtype="bfloat16", **common | own)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model.save_pretrained(me.folder / kind)
+        options = "--json", "--context", 4096, "--batch", 4
+        needed = json.loads(rankmap_command("fit", me.folder / kind, *options))["needed"]
+        prompt = torch.ones(4, 4094, dtype=torch.long, device=device)
+        torch.cuda.reset_peak_memory_stats()
+        model.to(device).generate(prompt, min_new_tokens=2, max_new_tokens=2)
+        ratios.append(needed / torch.cuda.max_memory_allocated())
+        assert 0.9 <= ratios[-1] <= 2, (kind, ratios)
+    return "need / peak for grouped, windowed and latent attention: " + ", ".join(
+        f"{ratio:.2f}" for ratio in ratios
+    )
+
+
 def small_llama():
     import torch
     import transformers

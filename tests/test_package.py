@@ -26,8 +26,8 @@ PUBLIC = {
         "own_devices": "(comm=None)",
         "init_torch_distributed": "(comm=None, *, backend=None)",
         "is_oom": "(error)",
-        "max_batch_size": "(trial, comm=None, *, start=1, max_size=None)",
-        "AutoBatch": "map size",
+        "max_batch_size": "(trial, comm=None, *, start=1, max_size=None, reserve=None)",
+        "AutoBatch": "imap map size",
         "Device": "kind name ordinal pci_bus_id physical_index reason simulated "
         "to_cupy to_torch uuid",
         "Memory": "cached free source total used",
@@ -45,7 +45,7 @@ PUBLIC = {
         "parse_devices": "(spec, comm=None)",
         "size_of": "(model, *, dtype=None, bits=None, model_class=None)",
         "plan_placement": "(model, comm=None, *, devices='auto', dtype=None, bits=None, "
-        "model_class=None, overhead=1.5, cpu_fallback=False)",
+        "model_class=None, overhead=1.5, cpu_fallback=False, context=None, batch=1)",
         "shard": "(module, comm, plan='auto')",
         "Placement": "device_map devices kwargs max_memory reason",
     },
@@ -93,7 +93,11 @@ def test_the_public_names(name):
 
 def test_autobatchs_arguments_and_the_errors_base():
     assert outline(rankmap.AutoBatch.__init__) == "(self, start=1024, *, max_size=None)"
-    assert outline(rankmap.AutoBatch.map) == "(self, function, *arrays, join=None, progress=False)"
+    assert (
+        outline(rankmap.AutoBatch.map)
+        == "(self, function, *arrays, join=None, progress=False, cost=None)"
+    )
+    assert outline(rankmap.AutoBatch.imap) == "(self, function, items, *, cost=None)"
     errors = [getattr(rankmap, name) for name in rankmap.__all__ if name.endswith("Error")]
     assert all(issubclass(error, rankmap.RankmapError) for error in errors)
 

@@ -27,7 +27,8 @@ def test_gpu_check_on_one_gpu_with_no_mpi_library_and_no_network(cluster):
     done = cluster.nvidia(1).with_runtime().command(*call, env=env, timeout=480)
     assert done.returncode == 0, done.stdout
     skipped = [name for name, status in statuses(done).items() if status != "ok"]
-    assert skipped == ["search_with_adam (torch)", "shard (torch)"]  # they need kernels
+    need_kernels = "search_with_adam", "join_on_a_full_gpu", "workload", "shard"
+    assert skipped == [f"{name} (torch)" for name in need_kernels]
     assert "context (torch): 500 MiB" in done.stdout
     assert "largest_block (torch): 34.0 MiB of the 7692 MiB free can't" in done.stdout
     assert (cluster.folder / "out/report.txt").read_text() == done.stdout

@@ -1,8 +1,9 @@
 """`rankmap fit`: which GPUs a model would be placed on, and how full each would be."""
 
 import json
-import math
 from argparse import Namespace
+from bisect import bisect_left
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,7 +12,8 @@ from rankmap._cli.arguments import Parser, complain
 from rankmap._cli.output import Screen, short_name
 from rankmap._core.errors import DoesNotFitError, RankmapError
 from rankmap._core.text import size
-from rankmap.models import _placement, _size
+from rankmap.models import _placement, _size, _workload
+from rankmap.models._demand import Demand
 
 
 def main(argv: list[str]) -> int:
@@ -23,11 +25,14 @@ def main(argv: list[str]) -> int:
     add(
         "--overhead", type=float, default=1.5, metavar="X", help="room needed / size (default: 1.5)"
     )
+    add("--context", type=int, metavar="N", help="size the cache for N tokens, not the overhead")
+    add("--batch", type=int, default=1, metavar="N", help="sequences at once, with --context")
     add("--simulate", metavar="MACHINE", help="use a recorded file, or a shorthand such as 4x80GiB")
     add("--json", action="store_true", help="print one JSON document")
     try:
         options = parser.parse_args(argv)
         _placement.check_overhead(options.overhead)
+        _workload.check_workload(options.context, options.batch)
         with nullcontext() if options.simulate is None else testing.simulate(options.simulate):
             document = _plan(options)
     except (ValueError, ImportError, RankmapError) as error:
@@ -42,21 +47,33 @@ def main(argv: list[str]) -> int:
 def _plan(options: Namespace) -> dict[str, Any]:
     simulated = _machine.current().simulated
     sized = _size.measure(options.model, options.dtype, options.bits, None)
+    demand = _placement.demand_of(sized, options.overhead, options.context, options.batch)
+    if not _machine.current().visible_gpus().gpus:
+        demand = demand.on_cpu()
+    needs = demand.needs
     document = {
         "model": options.model,
         "simulated": simulated,
         "dtype": str(sized.dtype).removeprefix("torch."),
         "size": sized.total,
         "estimate": sized.is_estimate,
-        "overhead": options.overhead,
-        "needed": math.ceil(sized.total * options.overhead),
+        "quantised": sized.is_quantised,
+        "overhead": None if needs else options.overhead,
+        "needed": demand.nbytes,
+        "context": options.context,
+        "batch": options.batch,
+        "cache": needs and needs.cache.total(),
+        "working": needs and needs.working,
+        "longest_context": needs and _longest_context(demand),
+        "model_context": needs and _workload.own_limit(sized),
+        "remarks": demand.remarks,
     }
     try:
-        placement = _placement.place_model(sized, None, "auto", options.overhead, False)
+        placement = _placement.place_model(demand, None, "auto", False)
     except DoesNotFitError as error:
         reason = str(error).partition("\n")[0]  # the rest is advice for Python callers
         return {**document, "fits": False, "reason": reason, "devices": [], "device_map": {}}
-    rooms = placement.max_memory.values()
+    rooms = placement.max_memory.items()
     devices = [
         {
             "kind": device.kind,
@@ -65,29 +82,52 @@ def _plan(options: Namespace) -> dict[str, Any]:
             "uuid": device.uuid,
             "name": device.name,
             "weights": load,
+            "cache": needs and _cache_on(key, placement.device_map, needs.cache),
             "budget": room,
         }
-        for device, load, room in zip(placement.devices, placement._loads, rooms, strict=True)
+        for device, load, (key, room) in zip(
+            placement.devices, placement._loads, rooms, strict=True
+        )
     ]
     outcome = {"reason": placement.reason, "devices": devices, "device_map": placement.device_map}
     return {**document, "fits": True, **outcome}
 
 
+def _cache_on(device: int | str, homes: Mapping[str, int | str], cache: Mapping[str, int]) -> int:
+    return sum(nbytes for name, nbytes in cache.items() if homes.get(name, homes.get("")) == device)
+
+
+def _longest_context(demand: Demand) -> int:
+    """0 if not even one token fits."""
+
+    def is_too_long(context: int) -> bool:
+        try:
+            _placement.place_model(demand.at(context), None, "auto", False)
+        except DoesNotFitError:
+            return True
+        return False
+
+    return bisect_left(range(1, _workload.MOST_TOKENS // demand.batch + 1), True, key=is_too_long)
+
+
 def _show(document: dict[str, Any]) -> None:
     screen = Screen()
-    weights = size(document["size"])
-    weights = (
-        f"about {weights} quantised"
-        if document["estimate"]
-        else f"{weights} in {document['dtype']}"
-    )
+    has_context = document["context"] is not None
+    weights = f"{size(document['size'])} in {document['dtype']}"
+    if document["quantised"]:
+        weights = f"{'about ' * document['estimate']}{size(document['size'])} quantised"
     mark = ", on a simulated machine" if document["simulated"] else ""
-    needed = f"{size(document['needed'])} with overhead {document['overhead']:g}"
-    screen.line(f"{document['model']}: {weights}, {needed}{mark}")
+    rule = f"with overhead {document['overhead']:g}" if not has_context else "in all"
+    screen.line(f"{document['model']}: {weights}, {size(document['needed'])} {rule}{mark}")
+    if has_context:
+        _show_parts(screen, document)
+    for remark in document["remarks"]:
+        screen.line(f"{remark[0].upper()}{remark[1:]}.")
     screen.line()
     if not document["fits"]:
         screen.line(document["reason"])
-        screen.line("Try a narrower --dtype, --bits, a lower --overhead, or more GPUs.")
+        less = "a shorter --context, a smaller --batch" if has_context else "a lower --overhead"
+        screen.line(f"Try a narrower --dtype, --bits, {less}, or more GPUs.")
         return
     rows = [
         [
@@ -97,9 +137,27 @@ def _show(document: dict[str, Any]) -> None:
             else f"{_vendors.of(device['kind']).labels.device_prefix}:{device['ordinal']}",
             short_name(device["kind"], device["name"]),
             size(device["weights"]),
+            *([size(device["cache"])] if has_context else []),
             size(device["budget"]),
-            f"{device['weights'] / max(1, device['budget']):.0%}",
+            f"{(device['weights'] + (device['cache'] or 0)) / max(1, device['budget']):.0%}",
         ]
         for device in document["devices"]
     ]
-    screen.table(["GPU", "as", "model", "weights", "budget", "full"], rows)
+    screen.table(
+        ["GPU", "as", "model", "weights", *["cache"] * has_context, "budget", "full"], rows
+    )
+
+
+def _show_parts(screen: Screen, document: dict[str, Any]) -> None:
+    tokens = f"{document['batch']} x {document['context']:,} tokens"
+    screen.line(f"  weights         {size(document['size'])}")
+    screen.line(f"  cache           {size(document['cache'])} for {tokens}")
+    screen.line(f"  working memory  about {size(document['working'])}")
+    longest, own = document["longest_context"], document["model_context"]
+    if not longest:
+        screen.line("No context fits.")
+    elif longest >= _workload.MOST_TOKENS // document["batch"]:
+        screen.line("Its cache stops growing, so any context fits.")
+    else:
+        beyond = f", though the model was made for {own:,}" if own and own < longest else ""
+        screen.line(f"The longest context that fits is {longest:,} tokens{beyond}.")

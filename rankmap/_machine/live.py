@@ -60,6 +60,9 @@ class LiveMachine(Machine):
             sites[gpu.uuid] = site if site.cpus else site._replace(cpus=self.status(gpu).cpus)
         return sysfs.cores_and_cpuset(launch)._replace(sites=sites, ports=sysfs.fabric_ports())
 
+    def capability(self, gpu: Gpu) -> tuple[int, int] | None:
+        return _vendors.of(gpu.kind).capability(gpu)
+
     def links(self) -> Mapping[tuple[str, str], int]:
         return self.vendor().links(self.node())
 

@@ -97,6 +97,10 @@ class Machine(ABC):
     def links(self) -> Mapping[tuple[str, str], int]:
         """`Topology.links`."""
 
+    @abstractmethod
+    def capability(self, gpu: Gpu) -> tuple[int, int] | None:
+        """As `Vendor.capability`."""
+
     def unlisted(self, listed: Iterable[Site]) -> tuple[Site, ...]:
         """`Topology.unlisted`."""
         return ()

@@ -77,6 +77,9 @@ def _to_document(recording: Recording) -> dict[str, Any]:
         document.setdefault("cards", []).append({**figures(card), "gpus": places})
     for place in recording.unsized:
         document["gpus"][place]["unsized"] = True
+    for entry in document["gpus"]:
+        if capability := recording.capabilities.get(entry["physical_index"]):
+            entry["capability"] = dict(zip(("major", "minor"), capability, strict=True))
     if recording.has_unsized_host:
         document["unsized_host"] = True
     if recording.topology:
@@ -148,6 +151,11 @@ def from_document(value: Any) -> Recording:
         _topology(document.get("topology", None), entries, gpus),
         frozenset(n for n, entry in enumerate(entries) if entry.get("unsized", False).flag()),
         document.get("unsized_host", False).flag(),
+        {
+            gpu.physical_index: (field["major"].number(), field["minor"].number())
+            for gpu, entry in zip(gpus, entries, strict=True)
+            if (field := entry.get("capability", None)).value is not None
+        },
     )
 
 

@@ -40,6 +40,7 @@ class Recording(NamedTuple):
     topology: Topology | None = None
     unsized: frozenset[int] = frozenset()  # places of GPUs whose memory was never measured
     has_unsized_host: bool = False
+    capabilities: Mapping[int, tuple[int, int]] = {}  # by physical index
 
     def with_used(self, nbytes: int) -> "Recording":
         """The same node with more of every GPU in use."""
@@ -104,6 +105,7 @@ def record(machine: Machine, launch: Launch | None = None) -> Recording:
         machine.disk(None),
         tuple(cards.values()),
         topology._replace(cpuset=topology.job_cpuset or topology.cpuset, job_cpuset=frozenset()),
+        capabilities={g.physical_index: c for g in node.gpus if (c := machine.capability(g))},
     )
 
 
@@ -171,6 +173,9 @@ class RecordedMachine(Machine):
         homes = {cpu: n for n, domain in reversed(list(enumerate(domains))) for cpu in domain}
         cores = sorted(Core(home, home, (cpu,)) for cpu, home in homes.items())
         return Topology(tuple(cores), frozenset(homes), sites)
+
+    def capability(self, gpu: Gpu) -> tuple[int, int] | None:
+        return self.recording.capabilities.get(gpu.physical_index)
 
     def links(self) -> Mapping[tuple[str, str], int]:
         return self.recording.topology.links if self.recording.topology else {}

@@ -32,10 +32,14 @@ class Request(NamedTuple):
     layers: tuple[int, ...]
     overhead: float
     gpus: tuple[GpuRoom, ...]
+    working: int = 0  # on each GPU that it uses, besides the layers
 
     @property
     def need(self) -> int:
         return math.ceil(sum(self.layers) * self.overhead)
+
+    def room_for(self, load: int) -> int:
+        return math.ceil(load * self.overhead) + self.working
 
 
 class Grant(NamedTuple):
@@ -87,11 +91,11 @@ def _in_turn(requests: Sequence[Request], free: dict[str, int], share: bool) -> 
             else 0
             for uuid, gpu in gpus.items()
         }
-        homes = fewest(request, rooms)
+        homes = fewest(request, {uuid: max(0, n - request.working) for uuid, n in rooms.items()})
         if homes is not None:
             loads = load_of(request.layers, homes)
             rooms = {
-                uuid: min(rooms[uuid], _pages(math.ceil(load * request.overhead) + PAGE - 1))
+                uuid: min(rooms[uuid], _pages(request.room_for(load) + PAGE - 1))
                 for uuid, load in loads.items()
             }
             for uuid, claim in rooms.items():

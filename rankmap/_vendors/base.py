@@ -87,6 +87,10 @@ class Vendor(ABC):
     def status(self, gpu: Gpu) -> GpuStatus:
         return GpuStatus()
 
+    def capability(self, gpu: Gpu) -> tuple[int, int] | None:
+        """The compute capability that torch would report, where it decides what runs."""
+        return None
+
     def links(self, node: Node) -> dict[tuple[str, str], int]:
         """`Topology.links`."""
         return {}

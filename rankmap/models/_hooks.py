@@ -36,6 +36,38 @@ def _on_mesh(tensor: Any, mesh: Any, device: Any) -> Any:
     )
 
 
+def hand_to_torch(module: Any, split: Split, meshes: Meshes) -> bool:
+    """Let `parallelize_module` run a module whose weights are cut already, if it can.
+
+    It serves a Linear that keeps its features in parts. The rest get the hooks below, because it
+    takes the ranks' parts to be equal, makes new parameters and so unties tied ones, and gathers
+    in a way that crashes gloo on a GPU. Nor does it cut the weights: it would want each module
+    whole on the GPU first, and a rank that failed then would leave the others waiting.
+    """
+    from torch.distributed.tensor import parallel
+
+    is_linear = isinstance(module, need("torch").nn.Linear)
+    if not is_linear or meshes.host or not (split.gives_part or split.takes_part):
+        return False
+    if module.weight.shape[split.dim] % meshes.own.size():
+        return False
+    trains = {name: each.requires_grad for name, each in module.named_parameters()}
+    style = parallel.ColwiseParallel() if split.gives_part else parallel.RowwiseParallel()
+    parallel.parallelize_module(module, meshes.own, style, src_data_rank=None)
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(trains[name])
+    module.register_forward_hook(_finished)
+    return True
+
+
+def _finished(module: Any, inputs: Any, output: Any) -> Any:
+    """torch's own hook returns a tensor whose sum may still be under way.
+
+    Any operation on it waits and gives a plain tensor. Its `wait()` would cut the autograd graph.
+    """
+    return output.clone() if hasattr(output, "wait") else output
+
+
 def add_hooks(module: Any, split: Split, meshes: Meshes) -> None:
     if split.dim is not None:
         module.register_forward_pre_hook(partial(_enter, split, meshes))

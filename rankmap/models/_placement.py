@@ -1,10 +1,9 @@
 """Placing a model on the fewest GPUs that hold it."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from rankmap import _budget, _machine, _ranks
 from rankmap._core.errors import DoesNotFitError
@@ -13,16 +12,16 @@ from rankmap._core.text import count, host_name, size
 from rankmap._device import Device, torch_name
 from rankmap._ranks import Comm, job
 from rankmap._ranks.signals import collective, let_through
-from rankmap._ranks.team import Team
 from rankmap._rules import packing
 from rankmap.models import _rooms
+from rankmap.models._demand import Demand
 from rankmap.models._devices import entries, parse_devices
 from rankmap.models._extra import need
-from rankmap.models._layers import Layer, layers_of
+from rankmap.models._layers import layers_of
 from rankmap.models._size import Sized, measure
+from rankmap.models._workload import check_workload, workload_of
 
 _CPU = Assignment(None, 0, "the GPUs can't hold the model")
-_SMALLER = "Use a narrower dtype, fewer bits, a lower overhead"
 
 
 class Placement(Frozen):
@@ -89,9 +88,12 @@ def plan_placement(
     model_class: Any = None,
     overhead: float = 1.5,
     cpu_fallback: bool = False,
+    context: int | None = None,
+    batch: int = 1,
 ) -> Placement:
-    """Place a model on the fewest of `devices` that hold its size times `overhead`. Collective.
+    """Place a model on the fewest of `devices` that hold it. Collective.
 
+    It needs its size times `overhead`, or with `context` its weights, cache and working memory.
     A GPU that is full or broken is skipped. It opens no context.
 
     Args:
@@ -103,6 +105,8 @@ def plan_placement(
         model_class: As in `size_of`.
         overhead: The room that the model needs, as a multiple of its size.
         cpu_fallback: If some rank's model fits no GPU, warn and use the CPU on every rank.
+        context: The tokens in a sequence, prompt and output together. It replaces `overhead`.
+        batch: The sequences at once, with `context`.
 
     Returns:
         The placement, whose `kwargs` are for `from_pretrained`.
@@ -119,10 +123,14 @@ def plan_placement(
     team = _ranks.team_of(comm)
     with team.call("plan_placement"):
         check_overhead(overhead)
+        context, batch = check_workload(context, batch)
         entries(devices)  # a typing slip shouldn't wait for the model
         with let_through():  # it may download
-            sized = measure(model, dtype, bits, model_class)
-        return place_model(sized, comm, devices, float(overhead), cpu_fallback)
+            demand = demand_of(measure(model, dtype, bits, model_class), overhead, context, batch)
+        placement = place_model(demand, comm, devices, cpu_fallback)
+        if not demand.holds_in_one_pass(list(placement.max_memory.values())):
+            warnings.warn(f"To fit, {demand.chunking}.", RuntimeWarning, stacklevel=3)
+        return placement
 
 
 def check_overhead(overhead: Any) -> None:
@@ -135,100 +143,81 @@ def check_overhead(overhead: Any) -> None:
         )
 
 
-class _Demand(NamedTuple):
-    """The room that a rank's model needs, and how messages say so."""
-
-    nbytes: int
-    arithmetic: str
-    where: str
-
-    @property
-    def misfit(self) -> str:
-        needs = f"{self.arithmetic} ({self.nbytes:,} bytes)"
-        return f"The model doesn't fit {self.where}: it needs {needs}."
+def demand_of(sized: Sized, overhead: float, context: int | None, batch: int) -> Demand:
+    layers = layers_of(sized)
+    workload = workload_of(sized, layers) if context else None
+    return Demand(sized, layers, float(overhead), workload, context or 0, batch)
 
 
-def place_model(
-    sized: Sized, comm: Comm, spec: Any, overhead: float, cpu_fallback: bool
-) -> Placement:
+def place_model(demand: Demand, comm: Comm, spec: Any, cpu_fallback: bool) -> Placement:
     """Use inside `team.call`. Every rank takes the same collective steps, wherever it ends up."""
     team, machine = _ranks.team_of(comm), _machine.current()
-    named, layers = parse_devices(spec, comm), layers_of(sized)
+    named = parse_devices(spec, comm)
     cpu = next((device for device in named if device.kind == "cpu"), None)
-    wants_gpu, demand = named != (cpu,), _demand_of(sized, overhead, team)
+    wants_gpu = named != (cpu,)
+    where = f"rank {team.rank} on {host_name()}" if team.has_comm else host_name()
+    demand = demand if wants_gpu else demand.on_cpu()
+    needs = "; ".join([f"{demand.arithmetic} ({demand.nbytes:,} bytes)", *demand.remarks[:1]])
+    misfit = f"The model doesn't fit {where}: it needs {needs}."
 
-    request = packing.Request(tuple(layer.nbytes for layer in layers), overhead, ())
-    homes, rooms, skipped = _rooms.divide_gpus(team, named, request, "auto" in entries(spec))
+    homes, rooms, skipped = _rooms.divide_gpus(team, named, demand.request, "auto" in entries(spec))
     launch = job.locate(team)
     host = _budget.agree_on_shares(team, machine, launch, _CPU).nbytes["host"]
-    shortage = ""
+    shortage = refusal = ""
     if wants_gpu and homes is None:
         others = "With the node's other ranks counted, " if launch.local_size > 1 else ""
-        shortage = f"{demand.misfit} {others}{_why(rooms, skipped, layers, overhead)}"
-    shortage = team.first_complaint(shortage)
-    refusal = _refusal(demand, shortage, host, wants_gpu, bool(cpu_fallback or cpu))
+        shortage = f"{misfit} {others}{_why(rooms, skipped, demand)}"
+    if shortage := team.first_complaint(shortage):
+        demand = demand.on_cpu()
+    if shortage and wants_gpu and not (cpu_fallback or cpu):
+        refusal = f"{shortage}\n{demand.cures}, more GPUs, or cpu_fallback=True."
+    elif (shortage or not wants_gpu) and host < demand.nbytes:
+        refusal = (
+            f"{shortage or misfit} The host's share for {where} is only {size(host)}.\n"
+            f"{demand.cures}, or more memory."
+        )
     if refusal := team.first_complaint(refusal):
         raise DoesNotFitError(refusal)
 
     if homes and not shortage:
-        return _on_gpus(sized, demand, layers, homes, rooms, skipped)
+        return _on_gpus(demand, homes, rooms, skipped)
     if wants_gpu:
         warnings.warn(f"{shortage} Using the CPU instead.", RuntimeWarning, stacklevel=4)
     if wants_gpu or cpu is None:
         cpu = Device(_CPU, machine.simulated)
     fits = f"{demand.arithmetic} fits in the host's {size(host)}"
-    reason = f"on the CPU, because {cpu.reason}: {fits}"
-    return Placement({cpu: (sized.total, host)}, {}, sized, reason)
-
-
-def _demand_of(sized: Sized, overhead: float, team: Team) -> _Demand:
-    nbytes = math.ceil(sized.total * overhead)
-    arithmetic = f"{size(sized.total)} x {overhead:g} = {size(nbytes)}"
-    where = f"rank {team.rank} on {host_name()}" if team.has_comm else host_name()
-    return _Demand(nbytes, f"an estimated {arithmetic}" if sized.is_estimate else arithmetic, where)
-
-
-def _refusal(demand: _Demand, shortage: str, host: int, wants_gpu: bool, allows_cpu: bool) -> str:
-    """Why this rank can't go on, if it can't. `shortage` is that of the first rank with one."""
-    if shortage and wants_gpu and not allows_cpu:
-        return f"{shortage}\n{_SMALLER}, more GPUs, or cpu_fallback=True."
-    if (shortage or not wants_gpu) and host < demand.nbytes:
-        return (
-            f"{shortage or demand.misfit} The host's share for {demand.where} is only "
-            f"{size(host)}.\n{_SMALLER}, or more memory."
-        )
-    return ""
+    reason = "; ".join([f"on the CPU, because {cpu.reason}: {fits}", *demand.remarks])
+    return Placement({cpu: (demand.sized.total, host)}, {}, demand.sized, reason)
 
 
 def _on_gpus(
-    sized: Sized,
-    demand: _Demand,
-    layers: Sequence[Layer],
-    homes: Sequence[Device],
-    rooms: Mapping[Device, int],
-    skipped: Sequence[str],
+    demand: Demand, homes: Sequence[Device], rooms: Mapping[Device, int], skipped: Sequence[str]
 ) -> Placement:
+    layers = demand.layers
     loads = packing.load_of([layer.nbytes for layer in layers], homes)
     gpus = ", ".join(f"{torch_name(device)} has {size(rooms[device])}" for device in rooms)
+    fits = f"{demand.arithmetic} fits on {count(len(rooms), 'GPU')}: {gpus}"
     return Placement(
         {device: (loads[device], room) for device, room in rooms.items()},
         {name: home for layer, home in zip(layers, homes, strict=True) for name in layer.names},
-        sized,
-        "; ".join([f"{demand.arithmetic} fits on {count(len(rooms), 'GPU')}: {gpus}", *skipped]),
+        demand.sized,
+        "; ".join([fits, *demand.remarks, *skipped]),
     )
 
 
-def _why(
-    rooms: Mapping[Device, int], skipped: Sequence[str], layers: Sequence[Layer], overhead: float
-) -> str:
+def _why(rooms: Mapping[Device, int], skipped: Sequence[str], demand: Demand) -> str:
     each = [f"{device} has room for {size(room)}" for device, room in rooms.items()]
-    text = f"{'; '.join([*each, *skipped])}."
-    largest = max(layers, key=lambda layer: layer.nbytes)
-    name = f"{largest.names[0] or 'the whole model'} ({size(largest.nbytes)})"
-    if rooms and largest.nbytes > max(rooms.values()):
+    text, working = f"{'; '.join([*each, *skipped])}.", demand.request.working
+    largest = max(demand.request.layers)
+    layer = demand.layers[demand.request.layers.index(largest)]
+    name = f"{layer.names[0] or 'the whole model'} ({size(largest)})"
+    if rooms and largest > max(rooms.values()):
         return f"{text} No GPU can hold the layer {name}."
-    if sum(rooms.values()) >= sum(layer.nbytes for layer in layers) * overhead:
-        return f"{text} That is enough in sum, but layers stay whole, and the largest is {name}."
+    if sum(rooms.values()) >= demand.nbytes:
+        also = f"each GPU needs {size(working)} of the working memory, " if working else ""
+        return (
+            f"{text} That is enough in sum, but {also}layers stay whole, and the largest is {name}."
+        )
     return text
 
 

@@ -1,10 +1,18 @@
-"""An estimate of what quantised weights take."""
+"""An estimate of what quantised weights take, and whether they stay quantised."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from rankmap import _binding, _machine, _ranks
+from rankmap._core.errors import RankmapError
+from rankmap._ranks import job
 from rankmap.models._extra import need
+
+# From the `validate_environment` of transformers' quantizers.
+_LEAST_CAPABILITY = {"fp8": (8, 9), "mxfp4": (7, 5)}
 
 
 class Scheme(NamedTuple):
@@ -82,3 +90,39 @@ def _as_regex(pattern: str) -> str:
     """Names, globs and compressed-tensors' `re:` entries. Only their wildcards are honoured."""
     parts = re.split(r"\.?\*", pattern.removeprefix("re:").strip("^$").replace("\\", ""))
     return rf"(?:^|\.){'.*'.join(map(re.escape, parts))}(?:$|\.)"
+
+
+def why_dequantised(settings: Mapping[str, Any]) -> str:
+    """Why transformers would unpack a checkpoint's weights on this machine, or ""."""
+    method = settings.get("quant_method")
+    if settings.get("dequantize") or settings.get("run_compressed") is False:
+        return "its config says so"
+    if method == "metal":
+        return "it is for Apple's GPUs"
+    if method not in _LEAST_CAPABILITY:
+        return ""
+    # transformers asks torch, which would start CUDA here.
+    machine = _machine.current()
+    gpu = None
+    with suppress(RankmapError):
+        gpu = _binding.own_assignment(machine, job.locate(_ranks.ALONE)).gpu
+    with suppress(RankmapError):
+        gpu = gpu or next(iter(machine.visible_gpus().gpus), None)
+    least = _LEAST_CAPABILITY[method]
+    if gpu and (machine.capability(gpu) or least) < least:
+        return f"{method} needs a GPU of compute capability {least[0]}.{least[1]}"
+    if method == "fp8":
+        return "" if gpu else "fp8 needs a GPU"
+    utils = need("transformers.utils")
+    if not (
+        utils.is_triton_available("3.4.0" if gpu else "3.5.0") and utils.is_kernels_available()
+    ):
+        return "mxfp4 needs the packages triton and kernels"
+    if not gpu and os.environ.get("USE_HUB_KERNELS", "YES").upper() not in (
+        "1",
+        "ON",
+        "YES",
+        "TRUE",
+    ):
+        return "mxfp4 needs USE_HUB_KERNELS on the CPU"
+    return ""

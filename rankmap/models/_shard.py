@@ -1,15 +1,18 @@
 """Splitting a module's weights across ranks, with torch's DTensor."""
 
+import warnings
+from functools import partial
 from hashlib import blake2b
 from typing import Any, TypeVar
 
+from rankmap._core.text import size
 from rankmap._distributed import join, torch_team
 from rankmap._ranks import Comm
 from rankmap._ranks.signals import always_collective
 from rankmap._ranks.team import Team
-from rankmap.models import _plan
+from rankmap.models import _plan, _sampling
 from rankmap.models._extra import need
-from rankmap.models._hooks import Meshes, add_hooks
+from rankmap.models._hooks import Meshes, add_hooks, hand_to_torch
 from rankmap.models._plan import Split
 
 _Module = TypeVar("_Module")
@@ -19,7 +22,8 @@ _Module = TypeVar("_Module")
 def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
     """Apply a tensor-parallel plan to `module` in place, and return it. Collective.
 
-    All values are rank 0's. Under NCCL the module moves to this rank's GPU.
+    All values are rank 0's. Under NCCL the module moves to this rank's GPU. Every rank takes
+    rank 0's random state, now and at each `generate`, so that all sample the same tokens.
 
     Args:
         module: The same torch module on every rank.
@@ -46,11 +50,27 @@ def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
     with team.call("shard"):
         splits = _plan.resolve(module, plan, team.size)
         team.require_same(**_digests(module, splits))
+        _warn_if_mostly_whole(module, splits, team.size)
         device = join(team, None).to_torch()
         is_a_group = comm is not None and not team.uses_mpi
         group = comm if is_a_group else need("torch.distributed").group.WORLD
         _apply(team, group, module, splits, device)
     return module
+
+
+def _warn_if_mostly_whole(module: Any, splits: dict[str, Split], ranks: int) -> None:
+    dims = _dims_to_cut(module, splits)
+    whole = {n: p.nbytes for n, p in module.named_parameters() if dims.get(id(p)) is None}
+    total = sum(parameter.nbytes for parameter in module.parameters())
+    if ranks > 1 and 2 * sum(whole.values()) > total:
+        warnings.warn(
+            f"The plan leaves {sum(whole.values()) / total:.0%} of the parameters "
+            f"({size(sum(whole.values()))}) whole on every rank, such as "
+            f"{max(whole, key=whole.__getitem__)}, so sharding saves little memory. Pass a plan "
+            "that covers more, or place the model's layers with plan_placement.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _digests(module: Any, splits: dict[str, Split]) -> dict[str, str]:
@@ -75,8 +95,18 @@ def _apply(team: Team, group: Any, module: Any, splits: dict[str, Split], own_de
     through_host = not has_nccl and device.type != "cpu"
     meshes = Meshes(mesh_of(group, device.type), mesh_of(group, "cpu") if through_host else None)
     _distribute(team, module, _dims_to_cut(module, splits), meshes, device)
+    owners = _owners(module)
     for name, split in splits.items():
-        add_hooks(module.get_submodule(name), split, meshes)
+        inner = module.get_submodule(name)
+        is_tied = any(len(owners[id(each)]) > 1 for each in inner.parameters(recurse=False))
+        if is_tied or not hand_to_torch(inner, split, meshes):
+            add_hooks(inner, split, meshes)
+    for parameter in module.parameters():
+        # An embedding's gradient would otherwise stay whole on every rank.
+        if parameter.requires_grad and hasattr(parameter, "placements"):
+            parameter.register_hook(partial(meshes.redistribute, placement=parameter.placements[0]))
+    team.barrier()
+    _sampling.keep_in_step(module, group, device)
 
 
 def _dims_to_cut(module: Any, splits: dict[str, Split]) -> dict[int, int | None]:
@@ -129,7 +159,4 @@ def _part_of(whole: Any, dim: int | None, meshes: Meshes, requires_grad: bool) -
     part = api.DTensor.from_local(
         local.clone(), mesh, placements, shape=whole.shape, stride=whole.stride()
     )
-    parameter = torch.nn.Parameter(part, requires_grad)
-    if requires_grad:  # an embedding's gradient would otherwise stay whole on every rank
-        parameter.register_hook(lambda gradient: meshes.redistribute(gradient, placements[0]))
-    return parameter
+    return torch.nn.Parameter(part, requires_grad)

@@ -3,10 +3,11 @@
 import copy
 import os
 import re
+import warnings
 from typing import Any, NamedTuple
 
 from rankmap._core.errors import whole_number
-from rankmap.models import _quantised, _source
+from rankmap.models import _config, _headers, _quantised, _source
 from rankmap.models._extra import need
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -20,6 +21,8 @@ class Sized(NamedTuple):
     dtype: Any  # None for a module that stays as it is
     bits: int | None  # what a load must be asked to quantise to
     is_estimate: bool
+    is_quantised: bool
+    remark: str = ""  # on where the figure of a quantised checkpoint came from
 
     @property
     def total(self) -> int:
@@ -38,7 +41,8 @@ def size_of(
         model_class: A transformers class. The default is the one that the config names.
 
     Returns:
-        The bytes. With `bits` or a quantised checkpoint it is an estimate, and otherwise exact.
+        The bytes. With `bits` it is an estimate. So it is for a quantised checkpoint that has no
+        safetensors headers, and a RuntimeWarning says so.
 
     Raises:
         ValueError: The model can't be found, read or built.
@@ -48,7 +52,10 @@ def size_of(
         >>> rankmap.models.size_of(torch.nn.Linear(10, 10), dtype="bfloat16")
         220
     """
-    return measure(model, dtype, bits, model_class).total
+    sized = measure(model, dtype, bits, model_class)
+    if sized.is_estimate and sized.remark:
+        warnings.warn(f"This size is {sized.remark}.", RuntimeWarning, stacklevel=2)
+    return sized.total
 
 
 def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized:
@@ -57,14 +64,18 @@ def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized
     if bits is not None and (bits := whole_number("bits", bits, 1)) not in (4, 8):
         raise ValueError(f"bits is {bits}; it must be 4, 8 or None. For 16, pass dtype=.")
     scheme = _quantised.bitsandbytes(bits) if bits else None
+    tensors: dict[str, _headers.Stored] = {}
+    remark = ""
     if isinstance(model, torch.nn.Module):
         module = model
     else:
-        name, config = _config(model, model_class)
-        if settings := getattr(config, "quantization_config", None):
-            scheme, bits = _checkpoint_scheme(name, settings, bits), None
-        own = config.dtype or config.get_text_config().dtype
-        dtype = dtype or _dtype(own or (_source.stored_dtype(name) if name else "float32"), torch)
+        name, config = _config_of(model, model_class)
+        text = config.get_text_config()
+        parts = (getattr(each, "quantization_config", None) for each in (config, text))
+        if settings := next(filter(None, parts), None):
+            (scheme, tensors, remark), bits = _of_checkpoint(name, settings, bits), None
+        own = config.dtype or text.dtype
+        dtype = dtype or _dtype(own or (_headers.usual_dtype(name) if name else "float32"), torch)
         module = _build(name or type(config).__name__, config, model_class, dtype)
 
     kept = _kept_in_float32(module, dtype, torch)
@@ -78,10 +89,12 @@ def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized
             elif module is model:  # one that was built here has each parameter's dtype already
                 width = dtype.itemsize
         nbytes[id(parameter)] = parameter.numel() * width + _scales(parameter)
-    if scheme:
+    if tensors:
+        nbytes = _headers.sizes(module, tensors, nbytes)
+    elif scheme:
         unconverted = getattr(module, "_keep_in_fp32_modules", None) or ()
         nbytes.update(_quantised.sizes(module, scheme, unconverted))
-    return Sized(module, nbytes, dtype, bits, scheme is not None)
+    return Sized(module, nbytes, dtype, bits, scheme is not None, bool(scheme or tensors), remark)
 
 
 def _dtype(dtype: Any, torch: Any) -> Any:
@@ -100,30 +113,42 @@ def _dtype(dtype: Any, torch: Any) -> Any:
     return found
 
 
-def _config(model: Any, model_class: Any) -> tuple[str, Any]:
+def _config_of(model: Any, model_class: Any) -> tuple[str, Any]:
     if isinstance(model, str | os.PathLike):
         name = os.path.expanduser(os.fsdecode(model))
         return name, _source.config_of(name, model_class)
     if isinstance(model, need("transformers").PreTrainedConfig):
+        _config.check_sizes(type(model).__name__, model.to_dict())
         return "", copy.deepcopy(model)
     raise TypeError(f"model is {model!r}; it must be a module, a folder or a Hugging Face id.")
 
 
-def _checkpoint_scheme(name: str, settings: Any, bits: int | None) -> _quantised.Scheme:
-    settings = settings if isinstance(settings, dict) else settings.to_dict()
-    scheme = _quantised.of_checkpoint(settings)
+def _of_checkpoint(
+    name: str, settings: Any, bits: int | None
+) -> tuple[_quantised.Scheme | None, dict[str, _headers.Stored], str]:
+    """Its scheme or else its tensors, and a remark. It has neither if it will be unpacked."""
+    try:
+        settings = settings if isinstance(settings, dict) else settings.to_dict()
+        scheme, why = _quantised.of_checkpoint(settings), _quantised.why_dequantised(settings)
+    except (AttributeError, TypeError) as error:
+        raise ValueError(
+            f"{name!r} has a wrong quantization_config: {error}.\nCorrect it."
+        ) from None
     if scheme and bits not in (None, scheme.bits):
         raise ValueError(
             f"bits is {bits}, but {name!r} is already quantised to {scheme.bits}.\nLeave bits out."
         )
-    if scheme:
-        return scheme
-    if bits:
-        return _quantised.bitsandbytes(bits)._replace(experts=True)
-    raise ValueError(
-        f"{name!r} is quantised by {settings.get('quant_method')!r}, to a width that its config "
-        "doesn't give.\nPass bits= for an estimate."
-    )
+    if why:
+        return None, {}, f"as transformers dequantises it here, because {why}"
+    if name and (tensors := _headers.read(name)):
+        return None, tensors, "quantised, from its safetensors headers"
+    if not scheme and not bits:
+        raise ValueError(
+            f"{name!r} is quantised by {settings.get('quant_method')!r}, to a width that its "
+            "config doesn't give, and it has no safetensors headers.\nPass bits= for an estimate."
+        )
+    scheme = scheme or _quantised.bitsandbytes(bits or 8)._replace(experts=True)
+    return scheme, {}, "an estimate from the config, since there are no safetensors headers to read"
 
 
 def _build(name: str, config: Any, model_class: Any, dtype: Any) -> Any:

@@ -1,31 +1,34 @@
-"""Finding a model's configuration and its own dtype, without its weights."""
+"""Finding a model's configuration, without its weights."""
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rankmap._core import files
+from rankmap.models import _config
 from rankmap.models._extra import need
 
 _CONFIG = "config.json"
-_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_GGUF = "is in the GGUF format, which rankmap doesn't read.\nPass the model that it was made from."
+_NOT_A_FOLDER = "is not a folder.\nPass the folder that holds config.json and the weights."
+_DIFFUSERS = (
+    "is a diffusers pipeline, or a part of one.\nBuild each part under torch.device('meta'), and "
+    "pass those modules."
+)
+_ADAPTER = (
+    "is a PEFT adapter, not a whole model.\nPass the base that its adapter_config.json names."
+)
 
 
 def config_of(name: str, model_class: Any) -> Any:
     """The configuration of a folder or a Hugging Face id. Code that comes with it is never run."""
     transformers = need("transformers")
-    path = os.path.join(name, _CONFIG) if os.path.isdir(name) else _download(name)
-    try:
-        settings = json.loads(Path(path).read_text("utf-8"))  # as transformers reads it
-        kind = settings["model_type"]
-        if not isinstance(kind, str):
-            raise TypeError("model_type is not a string")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ValueError(
-            f"{name!r} has no usable {_CONFIG} ({type(error).__name__}: {error}).\nPass a folder "
-            "that save_pretrained wrote, or a transformers model's id."
-        ) from None
+    path = _local(name) if os.path.lexists(name) else _download(name)
+    settings = _settings(name, path)
+    kind = settings["model_type"]
     own = getattr(model_class, "config_class", None)
     if getattr(own, "model_type", None) != kind and kind not in transformers.CONFIG_MAPPING:
         raise unknown_model(name, f"the model type {kind!r}", "auto_map" in settings)
@@ -37,6 +40,56 @@ def config_of(name: str, model_class: Any) -> Any:
         )
     except Exception as error:  # transformers checks the fields with errors of many types
         raise ValueError(f"{name!r} has a wrong {_CONFIG}: {error}\nCorrect that file.") from error
+
+
+def _local(name: str) -> str:
+    path = os.path.join(name, _CONFIG)
+    if os.path.isdir(name):
+        if not os.path.lexists(path) and (other := _other_format(files.names(name))):
+            raise ValueError(f"{name!r} {other}")
+        return path
+    start = b""
+    if os.path.isfile(name):  # a pipe would never answer
+        with suppress(OSError), open(name, "rb") as file:
+            start = file.read(4)
+    other = _GGUF if start == b"GGUF" else _other_format([os.path.basename(name)])
+    raise ValueError(f"{name!r} {other or _NOT_A_FOLDER}")
+
+
+def _other_format(names: Sequence[str]) -> str:
+    for name in sorted(names):
+        if name.startswith("adapter_"):
+            return _ADAPTER
+        if name == "model_index.json":
+            return _DIFFUSERS
+    return _GGUF if any(name.lower().endswith(".gguf") for name in names) else ""
+
+
+def _settings(name: str, path: str) -> dict[str, Any]:
+    def unusable(error: Exception) -> ValueError:
+        return ValueError(
+            f"{name!r} has no usable {_CONFIG} ({type(error).__name__}: {error}).\nPass a folder "
+            "that save_pretrained wrote, or a transformers model's id."
+        )
+
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise OSError("it is not a plain file")
+        text = Path(path).read_text("utf-8")  # as transformers reads it
+    except (OSError, ValueError) as error:
+        raise unusable(error) from None
+    _config.check_depth(name, text)
+    try:
+        settings: dict[str, Any] = json.loads(text)
+        is_diffusers = "_diffusers_version" in settings and "model_type" not in settings
+        if not is_diffusers and not isinstance(settings["model_type"], str):
+            raise TypeError("model_type is not a string")
+    except (ValueError, KeyError, TypeError) as error:
+        raise unusable(error) from None
+    if is_diffusers:
+        raise ValueError(f"{name!r} {_DIFFUSERS}")
+    _config.check_sizes(name, settings)
+    return settings
 
 
 def unknown_model(name: str, what: str, has_code: bool) -> ValueError:
@@ -56,7 +109,11 @@ def _download(name: str) -> str:
     try:
         return str(hub.hf_hub_download(name, _CONFIG))
     except (errors.HFValidationError, errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-        raise ValueError(f"{name!r} {_why_not(error, errors)}") from error
+        other = ""
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            with suppress(Exception):  # the listing only makes the error more exact
+                other = _other_format(hub.list_repo_files(name))
+        raise ValueError(f"{name!r} {other or _why_not(error, errors)}") from error
 
 
 def _why_not(error: Exception, errors: Any) -> str:
@@ -78,21 +135,3 @@ def _why_not(error: Exception, errors: Any) -> str:
         "is not a folder, and Hugging Face has no such model that you may read.\nCheck the "
         "spelling; for a private model, run: hf auth login"
     )
-
-
-def stored_dtype(name: str) -> str:
-    """The dtype of most of the weights, from their headers. Else float32, which errs high."""
-    counts: dict[str, int] = {}
-    # Weights that are missing, unreachable or in another format only leave the dtype unknown.
-    with suppress(Exception):
-        hub = need("huggingface_hub")
-        folder = name if os.path.isdir(name) else os.path.dirname(_cached_config(hub, name))
-        if any(Path(folder).glob("*.safetensors")):
-            counts = hub.get_local_safetensors_metadata(folder).parameter_count
-        elif folder != name:
-            counts = hub.get_safetensors_metadata(name).parameter_count
-    return _FLOATS[max(_FLOATS, key=lambda kind: (counts.get(kind, 0), kind == "F32"))]
-
-
-def _cached_config(hub: Any, name: str) -> str:
-    return str(hub.hf_hub_download(name, _CONFIG, local_files_only=True))

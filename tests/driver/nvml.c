@@ -91,6 +91,10 @@ int nvmlDeviceGetMemoryInfo(Gpu *gpu, struct { uint64_t total, free, used; } *in
     return code;
 }
 
+int nvmlDeviceGetCudaComputeCapability(Gpu *gpu, int *major, int *minor) {
+    READY;
+    return sscanf(option("capability", "9.0"), "%d.%d", major, minor) == 2 ? 0 : NOT_SUPPORTED;
+}
 int nvmlDeviceGetComputeMode(Gpu *gpu, int *mode) { READY; *mode = gpu->exclusive ? 3 : 0; return 0; }
 int nvmlDeviceGetCpuAffinity(Gpu *gpu, unsigned words, uint64_t *set) {
     READY;

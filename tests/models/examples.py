@@ -1,5 +1,6 @@
 """The models that the tests use. The named ones come from Hugging Face."""
 
+BERT = "google-bert/bert-base-uncased"
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 T5 = "google-t5/t5-small"

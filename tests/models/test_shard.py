@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from rankmap.models._plan import resolve
+from tests.cluster import ROOT
 from tests.models.examples import SMOLLM, small_llama
 
 COMPARE = """
@@ -278,3 +279,85 @@ def test_on_a_gpu_gloo_is_asked_only_for_what_it_has(cluster):
     """
     results = cluster.nvidia(1).with_runtime().job(2, ON_A_GPU + code)
     assert results == [["gloo", "all_reduce", "broadcast"]] * 2
+
+
+@pytest.mark.slow
+def test_every_rank_samples_the_same_text(cluster):
+    code = """
+    model = rankmap.models.shard(small_llama(seed=rank), comm).eval()
+    by_hand = torch.multinomial(model(TOKENS).logits[0].softmax(-1), 5).tolist()
+    torch.manual_seed(rank)
+    texts = [model.generate(TOKENS, do_sample=True, max_new_tokens=8).tolist() for _ in range(2)]
+    torch.manual_seed(0)
+    reference = small_llama().eval()
+    torch.manual_seed(0)
+    expected = reference.generate(TOKENS, do_sample=True, max_new_tokens=8).tolist()
+    assert texts[0] == expected != texts[1]
+    assert type(model.model.layers[0].mlp(torch.ones(1, 64))) is torch.Tensor
+    report([by_hand, texts])
+    """
+    first, second = cluster.job(2, COMPARE + code)
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    "settings", ["tie_word_embeddings=True, mlp_bias=True", "intermediate_size=91"]
+)
+@pytest.mark.slow
+def test_the_manuals_way_to_clip_step_save_and_reload(cluster, settings):
+    page = (ROOT / "docs/models.md").read_text()
+    recipe = page.partition("### Using a sharded")[2].split("```")[1].removeprefix("python")
+    code = f"""
+    import torch.distributed.checkpoint
+    def build(seed):
+        model = small_llama(seed=seed, {settings})
+        model.model.layers[0].self_attn.q_proj.requires_grad_(False)
+        return model
+    def same(one, other):
+        for mine, theirs in zip(one.parameters(), other.parameters(), strict=True):
+            torch.testing.assert_close(whole(mine), whole(theirs), atol=2e-5, rtol=1e-3)
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+
+    model, reference = rankmap.models.shard(build(rank), comm), build(0)
+    tokens, folder = TOKENS, "saved"
+    exec({recipe!r})
+    theirs = torch.optim.AdamW(reference.parameters())
+    reference(tokens, labels=tokens).loss.backward()
+    expected = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
+    theirs.step()
+    same(model, reference)
+
+    step(model, optimizer)
+    for again in (rankmap.models.shard(build(7), comm), build(8)):
+        its_own = torch.optim.AdamW(again.parameters(), foreach=False)
+        reload(again, its_own)
+        same(again, reference)
+        step(again, its_own)
+        same(again, model)
+    report([float(norm), float(expected)])
+    """
+    for norm, expected in cluster.job(2, COMPARE + code):
+        assert norm == pytest.approx(expected, rel=1e-4)
+        assert norm > 1
+
+
+@pytest.mark.slow
+def test_a_plan_that_leaves_most_of_the_model_whole_warns(cluster):
+    code = """
+    import warnings
+    sizes = dict(hidden_size=32, num_hidden_layers=1, vocab_size=101, num_attention_heads=4)
+    experts = dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64)
+    sizes["num_key_value_heads"] = 2
+    moe = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **experts))
+    with warnings.catch_warnings(record=True) as caught:
+        for model in (small_llama(), moe):
+            rankmap.models.shard(model, comm)
+    ours = [each for each in caught if each.category is RuntimeWarning]
+    report([[str(each.message), each.filename == __file__] for each in ours])
+    """
+    for ((message, is_the_callers),) in cluster.job(2, COMPARE + code):
+        assert "whole on every rank, such as model.layers.0.mlp.experts.gate_up_proj" in message
+        assert is_the_callers

@@ -109,7 +109,7 @@ def test_671_billion_parameters_are_sized_in_under_1_gib(cluster):
         before = peak()
         report([rankmap.models.size_of("plain"), rankmap.models.size_of("fp8"), peak() - before])
     """
-    plain, fp8, memory = cluster.python(code)
+    plain, fp8, memory = cluster.nvidia(1).python(code)
     assert plain == pytest.approx(2 * 671e9, rel=0.002)
     assert fp8 == pytest.approx(673e9, rel=0.005)
     assert memory < 1 << 30
@@ -122,7 +122,8 @@ def test_estimates_are_within_5_percent_of_a_real_bitsandbytes_load(tmp_path, na
         name, quantization_config=config, device_map={"": "cpu"}
     )
     loaded.config.save_pretrained(tmp_path)
-    estimates = [size_of(name, bits=bits), size_of(tmp_path), size_of(loaded)]
+    with pytest.warns(RuntimeWarning, match="an estimate from the config"):
+        estimates = [size_of(name, bits=bits), size_of(tmp_path), size_of(loaded)]
     assert estimates == [pytest.approx(held(loaded), rel=0.05)] * 3
 
 
@@ -144,7 +145,8 @@ def test_other_quantised_checkpoints(settings, bytes_each):
     config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype="float16")
     config.quantization_config = settings
     linear, embeddings = 32 * (4 * 4096 * 4096 + 3 * 4096 * 11008), 2 * 32000 * 4096
-    assert size_of(config) == pytest.approx(linear * bytes_each + embeddings * 2, rel=0.01)
+    with pytest.warns(RuntimeWarning, match="an estimate from the config"):
+        assert size_of(config) == pytest.approx(linear * bytes_each + embeddings * 2, rel=0.01)
 
 
 @pytest.mark.parametrize("kind", ["homemade", "llama"])

@@ -117,6 +117,9 @@ class Nvidia(Vendor):
     def status(self, gpu: Gpu) -> GpuStatus:
         return nvml.status(gpu)
 
+    def capability(self, gpu: Gpu) -> tuple[int, int] | None:
+        return nvml.capability(gpu)
+
     def links(self, node: Node) -> dict[tuple[str, str], int]:
         return nvml.links(node.gpus)
 

@@ -107,6 +107,11 @@ def _far_ends(handle: Any) -> Counter[str]:
     return ends
 
 
+def capability(gpu: Gpu) -> tuple[int, int] | None:
+    found = _optional(_ask, pynvml.nvmlDeviceGetCudaComputeCapability, gpu.parent or gpu.uuid)
+    return (found[0], found[1]) if found else None
+
+
 def numa_node(gpu: Gpu) -> int:
     """The NUMA node that a GPU's memory is, or -1."""
     query = getattr(pynvml, "nvmlDeviceGetNumaNodeId", None)  # new in release 12.550

@@ -1,0 +1,38 @@
+"""Keeping the ranks of a sharded module on one stream of random numbers.
+
+They compute one model. Ranks that drew other tokens, or dropped other units, would each feed the
+others' sums with a different input.
+"""
+
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
+from rankmap.models._extra import need
+
+
+def keep_in_step(module: Any, group: Any, device: Any) -> None:
+    _take_rank_0s_state(group, device)
+    if callable(generate := getattr(module, "generate", None)):
+        # A program may have seeded its ranks apart since, or drawn on only one of them.
+        module.generate = update_wrapper(partial(_generate, generate, group, device), generate)
+
+
+def _generate(
+    generate: Callable[..., Any], group: Any, device: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    _take_rank_0s_state(group, device)
+    return generate(*args, **kwargs)
+
+
+def _take_rank_0s_state(group: Any, device: Any) -> None:
+    torch = need("torch")
+    dist, gpus = torch.distributed, device.type != "cpu" and getattr(torch, device.type)
+    states = [torch.get_rng_state(), *([gpus.get_rng_state(device)] if gpus else [])]
+    joined = torch.cat(states)
+    joined = joined.to(device) if "nccl" in dist.get_backend(group) else joined
+    dist.broadcast(joined, dist.get_global_rank(group, 0), group)
+    own, *others = (part.clone() for part in joined.cpu().split(list(map(len, states))))
+    torch.set_rng_state(own)
+    if gpus:
+        gpus.set_rng_state(others[0], device)
