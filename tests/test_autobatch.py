@@ -6,6 +6,8 @@ import random
 import warnings
 import weakref
 from collections import OrderedDict, namedtuple
+from contextlib import suppress
+from types import MappingProxyType
 
 import numpy
 import pytest
@@ -443,3 +445,67 @@ def test_imap_is_lazy_and_holds_one_batch():
 def test_wrong_costs_and_streams(call, error, message):
     with pytest.raises(error, match=message):
         call(AutoBatch())
+
+
+@pytest.mark.parametrize("stack", [numpy.stack, list])
+def test_a_stack_as_high_as_the_slice_is_long_is_noticed(stack):
+    with pytest.warns(RuntimeWarning, match="has length 2 for a slice of 1"), suppress(ValueError):
+        AutoBatch(2).map(lambda a: stack([a, a * 10]), numpy.arange(6.0))
+
+
+def test_items_of_the_users_own_classes_come_back_as_they_are():
+    class Pair(tuple):
+        def __new__(cls, first, second):
+            return super().__new__(cls, (first, second))
+
+    class Fixed(dict):
+        __setitem__ = None
+
+    child = {"parent": None}
+    child["parent"] = {"child": child}
+    items = [MappingProxyType({"a": numpy.ones(1)}), Pair(numpy.ones(1), 2), Fixed(a=1), child]
+    results = AutoBatch(2).map(lambda places: [items[n] for n in places], range(4))
+    assert list(map(id, results)) == list(map(id, items))
+    assert AutoBatch(2).map(lambda _: items[0], range(4), join=lambda parts: parts[1]) is items[0]
+
+
+def test_buffers_that_are_yielded_or_ragged_or_bytes():
+    buffer, data = numpy.zeros(2), bytearray(2)
+
+    def lazily(items):
+        for item in items:
+            buffer[:] = item
+            yield buffer
+
+    def ragged(items):
+        buffer[:], rows = items, numpy.empty(2, object)
+        rows[0], rows[1] = buffer[:1], buffer[1:]
+        return rows
+
+    def packed(items):
+        data[:] = items
+        return data
+
+    assert [row[0] for row in AutoBatch(4).imap(lazily, range(4))] == [0, 1, 2, 3]
+    assert [row[0] for row in AutoBatch(2).map(ragged, range(4))] == [0, 1, 2, 3]
+    assert AutoBatch(2).map(packed, range(4), join=b"".join) == bytes(range(4))
+
+
+@pytest.mark.parametrize("cost", [0, 0.001, 0.01])
+def test_a_limit_below_a_cost_of_1_is_learnt(cost):
+    calls = []
+
+    def function(items):
+        calls.append(len(items))
+        if len(items) > 50:
+            raise MemoryError
+        return items
+
+    items = list(range(5000))
+    assert AutoBatch().map(function, items, cost=[cost] * 5000) == items
+    assert len(calls) <= 150
+
+
+def test_rows_in_a_tuple_may_happen_to_be_square():
+    rows = AutoBatch(4).imap(lambda items: tuple(numpy.ones((len(items), 2))), range(6))
+    assert len(list(rows)) == 6

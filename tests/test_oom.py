@@ -7,7 +7,7 @@ import sys
 import numpy
 import pytest
 
-from rankmap import is_oom
+from rankmap import is_oom, max_batch_size
 
 ASYNC = "\nCUDA kernel errors might be asynchronously reported at some other API call."
 DEBUG_HINT = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
@@ -178,3 +178,26 @@ def test_errors_that_loop_or_cannot_be_printed():
 def test_a_message_is_not_an_error():
     with pytest.raises(TypeError, match="error is 'out of memory'"):
         is_oom("out of memory")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("cudaMalloc failed: no kernel image is available for execution on the device"),
+        RuntimeError("cudaMalloc(&p, n) failed: system not yet initialized"),
+        RuntimeError("hipMalloc failed with error: some cause that nobody has listed"),
+        ValueError("invalid literal for int() with base 10: b'CUDA_ERROR_OUT_OF_MEMORY'"),
+    ],
+)
+def test_a_failed_allocation_with_any_other_cause(error):
+    assert not is_oom(error)
+    assert is_oom(RuntimeError("cudaMalloc failed for 4096 bytes"))
+
+
+def test_a_programs_own_invalid_configuration_is_no_ceiling():
+    def trial(size):
+        if size > 2:
+            raise RuntimeError("Invalid configuration: batch must be a multiple of 3")
+
+    with pytest.raises(RuntimeError, match="multiple of 3"):
+        max_batch_size(trial, max_size=64)

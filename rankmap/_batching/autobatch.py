@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from rankmap._batching import caps, retry, trees
@@ -43,6 +44,7 @@ class AutoBatch:
     # These have defaults for the sake of older pickles.
     _was_filled = False  # a slice has run that more items would have taken past `size`
     _is_on_a_gpu = False
+    _lengths = 0, 0  # a bracket in items, for slices that fail at a cost of 1 or less
 
     def __init__(self, start: int = 1024, *, max_size: int | None = None) -> None:
         start = whole_number("start", start, 1)
@@ -102,10 +104,14 @@ class AutoBatch:
         if not source.total:
             return join([function(*arrays)]) if join else function(*arrays)
         with _bar(source.total, progress) as advance, ExitStack() as held:
-            is_held = False
+            is_held, most = False, sys.maxsize
+            call = partial(_call, function, join is not None)
             while source.done < source.total:
                 is_held = is_held or self._keep_to_share(held, is_due=not source.done)
-                result, length = self._run_next(function, source, results.make_room)
+                result, length = self._run_next(call, source, results.make_room, most)
+                # Only a slice of another length shows which dimension runs over the items.
+                is_square = not (source.done or join) and trees.is_square(result, length)
+                most = length - 1 if is_square else sys.maxsize
                 results.add(result, length)
                 del result  # or `make_room` couldn't free it
                 source.done += length
@@ -147,17 +153,23 @@ class AutoBatch:
         return self._stream(function, Stream(items, cost))
 
     def _stream(self, function: Callable[..., Any], source: Stream) -> Iterator[Any]:
-        def call(items: list[Any]) -> Any:
-            result = function(items)
-            return list(result) if isinstance(result, Iterator) else result  # its work is lazy
+        def call(part: Slice) -> Any:
+            items = part.arguments[0]
+            result = function(list(items))
+            if isinstance(result, Iterator):  # its work is lazy, and it may yield one buffer
+                own = set(map(id, items))
+                return [
+                    each if id(each) in own else trees.snapshot([each], ())[0] for each in result
+                ]
+            return trees.snapshot(result, [items], True)
 
         is_first = True
         while source.peek(1, 1).length:
             with ExitStack() as held:  # no cap stays while the caller has the turn
                 self._keep_to_share(held, is_due=is_first)
-                result, length = self._run_next(call, source, lambda: False)
+                result, length = self._run_next(call, source, lambda: False, sys.maxsize)
             source.drop(length)
-            yield from _one_for_each(result, length)
+            yield from _one_for_each(result, length, is_first)
             is_first, result = False, None
 
     def _keep_to_share(self, held: ExitStack, is_due: bool) -> bool:
@@ -181,18 +193,30 @@ class AutoBatch:
         known = Bracket(max(fits, 1 if fails else self._size), fails)
         return min(known.next_size(self._size, self._ceiling) or known.fits, self._ceiling)
 
+    def _next_length(self) -> int:
+        known = Bracket(*self._lengths)
+        if not known.fails or self._calm >= _PATIENCE:
+            return known.fails or sys.maxsize
+        return known.next_size(1, known.fails) or known.fits or 1
+
     def _run_next(
-        self, function: Callable[..., Any], source: Arrays | Stream, make_room: Callable[[], bool]
+        self,
+        call: Callable[[Slice], Any],
+        source: Arrays | Stream,
+        make_room: Callable[[], bool],
+        most: int,
     ) -> tuple[Any, int]:
         """The result of the next slice that fits, and its length."""
-        most = sys.maxsize
         while True:
-            part = source.peek(self._next_size(), most)
+            part = source.peek(self._next_size(), min(most, self._next_length()))
             size = max(1, math.ceil(part.cost))
             # When a size above a known fit fails, only its own garbage stands in the retry's way.
             before = retry.older_collections() if size > self._size else None
             smaller_ran = part.length > 1 and 0 < self._bracket.fits < size
-            result, error = retry.attempt(_call, [function, part], smaller_ran)
+            result, error = retry.attempt(call, [part], smaller_ran)
+            if self._lengths[1] if error is None else part.length > 1 >= part.cost:
+                fits, fails = Bracket(*self._lengths).after(part.length, error is None)
+                self._lengths = fits, fails
             if error is None:
                 self._note_success(size, part.is_full)
                 return result, part.length
@@ -230,10 +254,10 @@ class AutoBatch:
         self._size = size
 
 
-def _call(function: Callable[..., Any], part: Slice) -> Any:
+def _call(function: Callable[..., Any], keeps_classes: bool, part: Slice) -> Any:
     # The copy is part of the attempt, since it too may run out.
     given = [list(each) if isinstance(each, list) else each for each in part.arguments]
-    return trees.snapshot(function(*part.arguments), given)
+    return trees.snapshot(function(*part.arguments), given, keeps_classes)
 
 
 def _require_callable(function: object, **optional: object) -> None:
@@ -243,10 +267,12 @@ def _require_callable(function: object, **optional: object) -> None:
             raise TypeError(f"{name} is {value!r}; it must be callable.")
 
 
-def _one_for_each(result: Any, length: int) -> Any:
+def _one_for_each(result: Any, length: int, is_first: bool) -> Any:
     # A tuple of arrays is a result for each item only by chance, when the lengths happen to agree.
-    has_columns = isinstance(result, tuple) and all(
-        trees.is_array(each) and len(each) == length for each in result
+    has_columns = (
+        is_first
+        and isinstance(result, tuple)
+        and all(trees.is_array(each) and len(each) == length for each in result)
     )
     is_listed = isinstance(result, Sized) and getattr(result, "ndim", None) != 0
     if not is_listed or has_columns or isinstance(result, Mapping | str | set):

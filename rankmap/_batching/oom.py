@@ -61,7 +61,8 @@ _OTHER_CAUSE = re.compile(
 # Limits of a kernel's launch and of 32-bit indexes.
 _SIZE_LIMIT = re.compile(
     r"""
-      invalid[ _]?configuration([ ]argument|\b) | (CUDA|HIP)[ ]error:[ ]invalid[ ]argument
+      invalid[ ]configuration[ ]argument | error_?invalid_?configuration
+    | (CUDA|HIP)[ ]error:[ ]invalid[ ]argument
     | \[(CUDA|HIP)\]:[ ](code:[ ]1,[ ]messs?age:[ ])?invalid[ ]argument
     | cuLaunchKernel\w*\b.{0,40}CUDA_ERROR_INVALID_VALUE | INVALID_(GLOBAL_WORK|BUFFER)_SIZE
     | invalid[ ]buffer[ ]size | canUse32BitIndexMath | can_use_32bit_indexing
@@ -83,7 +84,8 @@ _OUT_OF_MEMORY = re.compile(
     | not[ ]enough[ ]memory | insufficient[ ]memory | bad[ _]alloc(ation)?\b
     | (memory|resource|blas|solver|sparse)[ _]?allocation[ ]failed
     | RESOURCE_EXHAUSTED:.{0,200}allocat | memory[ ]allocation[ ](error|failure)
-    | (cuda|hip)Malloc\w*(\([^\n]{0,80}\))?[ ]failed | failed[ ]to[ ](cuda|hip)Malloc
+    | (cuda|hip)Malloc\w*(\([^\n]{0,80}\))?[ ]failed(?![^\n]{0,40}:[ ]?[a-z]+[ ][a-z])
+    | failed[ ]to[ ](cuda|hip)Malloc(?![^\n]{0,40}:[ ]?[a-z]+[ ][a-z])
     | (?-i:\bCL_OUT_OF_RESOURCES\b|^cl\w+[ ]failed:[ ]OUT_OF_RESOURCES)
     | (?-i:\bOOM\b)[ ](when|trying) | failed[ ]with[ ]OOM
     # torch's allocators.
@@ -105,7 +107,7 @@ _OUT_OF_MEMORY = re.compile(
 _NAMING = (AttributeError, LookupError, NameError, SyntaxError, UnicodeError, Warning)
 # These often quote a value too, but libraries also raise them for a runtime's errors.
 _QUOTING = (ArithmeticError, AssertionError, ImportError, OSError, TypeError, ValueError)
-_QUOTED = re.compile(r"""(?<!\w)(?<!failure 2 )('[^'\n]*'|"[^"\n]*")(?!\w)""")
+_QUOTED = re.compile(r"""(?<!\w)(?<!failure 2 )b?('[^'\n]*'|"[^"\n]*")(?!\w)""")
 _XLA_STATUS = ("RESOURCE_EXHAUSTED", "Resource exhausted")
 _NUMPY_TOO_BIG = "array is too big"
 # A worker's error arrives as the text of its whole traceback.

@@ -1,11 +1,15 @@
 """Walking a function's result: arrays and lists, in tuples and mappings."""
 
 import copy
+import math
+from array import array
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rankmap import _frameworks
 
+_DEEPEST = 16
 _SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 
 
@@ -54,24 +58,66 @@ def mapping_like(model: Mapping[Any, Any], values: dict[Any, Any]) -> Mapping[An
     return made
 
 
-def snapshot(result: Any, given: Sequence[Any]) -> Any:
-    """A copy that the function's next call can't overwrite. Items that it was `given` stay."""
-    items = {id(item) for each in given if isinstance(each, list | tuple) for item in each}
+def snapshot(result: Any, given: Sequence[Any], keeps_classes: bool = False) -> Any:
+    """A copy that the function's next call can't overwrite. Items that it was `given` stay.
 
-    def copied(value: Any) -> Any:
-        if type(value) in _SCALARS or id(value) in items:
+    A mapping that can't be copied becomes a dict, unless it is in a list or `keeps_classes`.
+    """
+    made = {id(item): item for each in given if isinstance(each, list | tuple) for item in each}
+    met = []  # so that no id is used again meanwhile
+
+    def copied(value: Any, is_item: bool, depth: int) -> Any:
+        if type(value) in _SCALARS or depth > _DEEPEST:
             return value
-        if isinstance(value, list):
-            made = copy.copy(value)
-            made[:] = map(copied, value)
-            return made
-        if isinstance(value, Mapping):
-            return mapping_like(value, {key: copied(each) for key, each in value.items()})
-        if isinstance(value, tuple):
-            members = list(map(copied, value))
-            is_same = all(new is old for new, old in zip(members, value, strict=True))
-            return value if is_same else _tuple_like(value, members)
-        library = _frameworks.owner_of(value)
-        return library.copy(value) if library else value
+        if id(value) not in made:
+            made[id(value)] = value  # for a value that holds itself
+            met.append(value)
+            made[id(value)] = copy_of(value, is_item, depth + 1)
+        return made[id(value)]
 
-    return copied(result)
+    def copy_of(value: Any, is_item: bool, depth: int) -> Any:
+        if isinstance(value, list):
+            twin = copy.copy(value)
+            twin[:] = [copied(each, True, depth) for each in value]
+            return twin
+        if isinstance(value, tuple | Mapping):
+            old = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+            new = {key: copied(each, is_item, depth) for key, each in old.items()}
+            # An item that holds no buffer may be one of the program's own records.
+            if (is_item or isinstance(value, tuple)) and all(new[key] is old[key] for key in old):
+                return value
+            with suppress(TypeError, AttributeError, NotImplementedError):
+                if isinstance(value, tuple):
+                    return _tuple_like(value, list(new.values()))
+                twin = mapping_like(value, new)
+                return (
+                    twin if type(twin) is type(value) or not (is_item or keeps_classes) else value
+                )
+            return value
+        if not (library := _frameworks.owner_of(value)):
+            return copy.copy(value) if isinstance(value, bytearray | array) else value
+        twin = library.copy(value)
+        if getattr(getattr(twin, "dtype", None), "kind", "") == "O" and twin.ndim:
+            for place, each in enumerate(twin.flat):  # ragged rows
+                twin[_index(place, twin.shape)] = copied(each, True, depth)
+        return twin
+
+    try:
+        return copied(result, False, 0)
+    finally:  # these functions are a cycle, which would keep the arrays until a collection
+        made.clear()
+        met.clear()
+
+
+def _index(place: int, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(place // math.prod(shape[n + 1 :]) % length for n, length in enumerate(shape))
+
+
+def is_square(result: Any, length: int) -> bool:
+    """Whether some part has this length twice over, so that either could run over the items."""
+    firsts = (leaf[0] for _, leaf in leaves(result) if _has_length(leaf, length))
+    return length > 1 and any(_has_length(first, length) for first in firsts)
+
+
+def _has_length(value: Any, length: int) -> bool:
+    return (isinstance(value, list) or is_array(value)) and len(value) == length > 0

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -54,6 +55,9 @@ def _files_in(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(names)]
     if sum("-of-" in path.name for path in found) not in (0, len(found)):
         found = [path for path in found if "-of-" in path.name]
+    shards = re.search(r"-of-([0-9]+)\.safetensors$", found[0].name) if found else None
+    if shards and len(found) < int(shards[1]):
+        raise FileNotFoundError(f"it has only {len(found)} of its {int(shards[1])} shards.")
     return [path for path in found if not path.name.startswith("adapter_")]
 
 
@@ -74,6 +78,12 @@ def usual_dtype(name: str) -> str:
         for tensor in read(name).values():
             counts[tensor.dtype] += tensor.elements
     return _FLOATS[max(_FLOATS, key=lambda kind: (counts[kind], kind == "F32"))]
+
+
+def are_of(module: Any, tensors: dict[str, Stored]) -> bool:
+    """False for a stray file, such as a value head's. No method takes under a bit for a weight."""
+    weights = sum(parameter.numel() for parameter in module.parameters())
+    return bool(8 * sum(tensor.nbytes for tensor in tensors.values()) >= weights)
 
 
 def sizes(module: Any, tensors: dict[str, Stored], plain: dict[int, int]) -> dict[int, int]:

@@ -56,8 +56,24 @@ def hand_to_torch(module: Any, split: Split, meshes: Meshes) -> bool:
     parallel.parallelize_module(module, meshes.own, style, src_data_rank=None)
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(trains[name])
+    for hooks, ours in (module._forward_pre_hooks, _enter), (module._forward_hooks, _leave):
+        last = next(reversed(hooks))
+        hooks[last] = _Portable(hooks[last], ours, split, meshes)
     module.register_forward_hook(_finished)
     return True
+
+
+class _Portable:
+    """One of torch's hooks. Those can't be pickled, so a copy of the module gets ours instead."""
+
+    def __init__(self, theirs: Any, *ours: Any) -> None:
+        self._theirs, self._ours = theirs, ours
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._theirs(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, self._ours
 
 
 def _finished(module: Any, inputs: Any, output: Any) -> Any:

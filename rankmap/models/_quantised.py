@@ -46,12 +46,19 @@ def of_checkpoint(settings: Mapping[str, Any]) -> Scheme | None:
     if method == "mxfp4":
         return Scheme(4, 32, 1, True, skip)
     # GPTQ, AWQ and their kin say it at the top, and compressed-tensors for each group of modules.
-    groups = (settings.get("config_groups") or {}).values()
-    for fields in (settings, *(group.get("weights") or {} for group in groups)):
+    groups = (settings.get("config_groups") or {}).items()
+    for fields in (settings, *(_weights_of(*group) for group in groups)):
         width = fields.get("bits") or fields.get("num_bits")
         if isinstance(width, int | float):
             return Scheme(width, max(0, fields.get("group_size") or 0), 2 + width / 8, True, skip)
     return None
+
+
+def _weights_of(name: str, group: Any) -> Mapping[str, Any]:
+    if isinstance(group, list):  # only the targets of a preset, such as W4A16
+        preset = re.match(r"(?:W|(?:NV|MX)?FP)([0-9])", name.upper())
+        return {"bits": int(preset[1])} if preset else {}
+    return group.get("weights") or {}
 
 
 def sizes(module: Any, scheme: Scheme, kept: Iterable[str]) -> Iterator[tuple[int, int]]:

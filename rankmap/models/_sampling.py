@@ -11,17 +11,19 @@ from typing import Any
 from rankmap.models._extra import need
 
 
-def keep_in_step(module: Any, group: Any, device: Any) -> None:
-    _take_rank_0s_state(group, device)
+def keep_in_step(module: Any, mesh: Any, device: Any) -> None:
+    """A mesh can be copied and pickled with the module, which its group can't."""
+    _take_rank_0s_state(mesh.get_group(), device)
     if callable(generate := getattr(module, "generate", None)):
         # A program may have seeded its ranks apart since, or drawn on only one of them.
-        module.generate = update_wrapper(partial(_generate, generate, group, device), generate)
+        wrapper = partial(_generate, generate, mesh, device)
+        module.generate = update_wrapper(wrapper, generate, ("__name__", "__doc__"), ())
 
 
 def _generate(
-    generate: Callable[..., Any], group: Any, device: Any, /, *args: Any, **kwargs: Any
+    generate: Callable[..., Any], mesh: Any, device: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    _take_rank_0s_state(group, device)
+    _take_rank_0s_state(mesh.get_group(), device)
     return generate(*args, **kwargs)
 
 

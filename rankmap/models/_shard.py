@@ -106,7 +106,7 @@ def _apply(team: Team, group: Any, module: Any, splits: dict[str, Split], own_de
         if parameter.requires_grad and hasattr(parameter, "placements"):
             parameter.register_hook(partial(meshes.redistribute, placement=parameter.placements[0]))
     team.barrier()
-    _sampling.keep_in_step(module, group, device)
+    _sampling.keep_in_step(module, meshes.own, device)
 
 
 def _dims_to_cut(module: Any, splits: dict[str, Split]) -> dict[int, int | None]:

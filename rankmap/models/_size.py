@@ -73,10 +73,13 @@ def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized
         text = config.get_text_config()
         parts = (getattr(each, "quantization_config", None) for each in (config, text))
         if settings := next(filter(None, parts), None):
-            (scheme, tensors, remark), bits = _of_checkpoint(name, settings, bits), None
+            scheme, tensors, remark = _of_checkpoint(name, settings, bits)
         own = config.dtype or text.dtype
         dtype = dtype or _dtype(own or (_headers.usual_dtype(name) if name else "float32"), torch)
         module = _build(name or type(config).__name__, config, model_class, dtype)
+        if tensors and not _headers.are_of(module, tensors):
+            scheme, tensors, remark = _of_checkpoint(name, settings, bits, has_headers=False)
+        bits = None if settings else bits
 
     kept = _kept_in_float32(module, dtype, torch)
     wide = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in kept) or "(?!)")
@@ -124,7 +127,7 @@ def _config_of(model: Any, model_class: Any) -> tuple[str, Any]:
 
 
 def _of_checkpoint(
-    name: str, settings: Any, bits: int | None
+    name: str, settings: Any, bits: int | None, has_headers: bool = True
 ) -> tuple[_quantised.Scheme | None, dict[str, _headers.Stored], str]:
     """Its scheme or else its tensors, and a remark. It has neither if it will be unpacked."""
     try:
@@ -140,7 +143,7 @@ def _of_checkpoint(
         )
     if why:
         return None, {}, f"as transformers dequantises it here, because {why}"
-    if name and (tensors := _headers.read(name)):
+    if name and has_headers and (tensors := _headers.read(name)):
         return None, tensors, "quantised, from its safetensors headers"
     if not scheme and not bits:
         raise ValueError(

@@ -110,6 +110,8 @@ def trace(model: Any, layers: Mapping[str, str]) -> Workload:
             grows = bool(window) or tensor.numel() % tokens == 0
             fixed, each = (0, tensor.nbytes // length) if grows else (tensor.nbytes, 0)
             cached.append(Cached(ledger.blocks[place].layer, fixed, each, window))
+    if not cached and "use_cache" in taken and model.can_generate():
+        raise ValueError("its pass returns no cache")
     passing = [
         (ledger.blocks[place].nbytes, sign) for place, sign in events if place not in in_cache
     ]

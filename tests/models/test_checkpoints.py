@@ -267,3 +267,20 @@ def test_none_of_transformers_own_configs_is_refused(monkeypatch):
         except ValueError as error:
             refused.append(str(error))
     assert (checked > 400, refused) == (True, [])
+
+
+def test_a_stray_or_lone_safetensors_file_is_not_taken_for_the_model(tmp_path):
+    nbytes = quantise(MODELS["tied"](), tmp_path, GPTQ)
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    save_file({"v_head.weight": torch.zeros(128)}, tmp_path / "value_head.safetensors")
+    with pytest.warns(RuntimeWarning, match="estimate"):
+        assert size_of(tmp_path) == pytest.approx(nbytes, rel=0.2)
+    (tmp_path / "value_head.safetensors").rename(tmp_path / "model-00001-of-00002.safetensors")
+    with pytest.raises(ValueError, match="1 of its 2 shards"):
+        size_of(tmp_path)
+
+
+def test_a_preset_of_compressed_tensors(tmp_path):
+    settings = {"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}
+    nbytes = quantise(MODELS["tied"](), tmp_path, settings)
+    assert size_of(tmp_path) == nbytes

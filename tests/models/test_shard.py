@@ -361,3 +361,16 @@ def test_a_plan_that_leaves_most_of_the_model_whole_warns(cluster):
     for ((message, is_the_callers),) in cluster.job(2, COMPARE + code):
         assert "whole on every rank, such as model.layers.0.mlp.experts.gate_up_proj" in message
         assert is_the_callers
+
+
+@pytest.mark.slow
+def test_a_sharded_model_can_be_copied_and_saved_whole(cluster):
+    code = """
+    import copy
+    model = rankmap.models.shard(small_llama(), comm).eval()
+    torch.save(model, f"{rank}.pt")
+    twins = model, copy.deepcopy(model), torch.load(f"{rank}.pt", weights_only=False)
+    report([twin.generate(TOKENS, max_new_tokens=4).tolist() for twin in twins])
+    """
+    first, second = cluster.job(2, COMPARE + code)
+    assert first == second == [first[0]] * 3

@@ -145,3 +145,9 @@ def test_a_loaded_model_is_left_as_it_is(tmp_path):
 def test_wrong_workloads(model, options, error, message):
     with pytest.raises(error, match=message):
         plan_placement(model, **options)
+
+
+def test_a_cache_that_the_model_keeps_to_itself_is_not_counted_as_none(tmp_path):
+    saved(tmp_path, "recurrent_gemma", **SMALL | {"lru_width": 64})
+    with simulate("1x8GiB"), pytest.raises(ValueError, match="its cache is unknown"):
+        plan_placement(tmp_path, context=100)

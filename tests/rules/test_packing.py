@@ -57,12 +57,14 @@ def test_no_gpu_is_over_committed_and_every_layer_has_room(free, data):
         st.lists(st.integers(0, GIB), min_size=1, max_size=12).map(tuple),
         st.floats(1, 2),
         st.lists(st.sampled_from(offers), unique=True).map(tuple),
+        st.integers(0, GIB),
     )
     requests = data.draw(st.lists(one, min_size=1, max_size=5))
     spent = Counter()
     for mine, (homes, room) in zip(requests, allot(requests), strict=True):
         if homes is not None:
             assert set(homes) == set(room) <= {offer.uuid for offer in mine.gpus}
-            assert all(load <= room[gpu] for gpu, load in load_of(mine.layers, homes).items())
+            loads = load_of(mine.layers, homes)
+            assert all(load + mine.working <= room[gpu] for gpu, load in loads.items())
             spent.update({gpu: nbytes + CONTEXT for gpu, nbytes in room.items()})
     assert all(spent[offer.uuid] <= offer.free for offer in offers)
