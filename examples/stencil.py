@@ -25,9 +25,9 @@ def array_library(comm):
     return cupy
 
 
-def rows_per_rank(comm, tier, fraction):
-    """All ranks get as many rows as the one with the least memory can hold."""
-    return int(rankmap.nbytes_avail_mapper(comm).min[tier] * fraction) // BYTES_PER_ROW
+def rows_that_fit(comm, fraction):
+    """The rows that take this fraction of all the ranks' shares."""
+    return int(rankmap.nbytes_avail_mapper(comm).sum["device"] * fraction) // BYTES_PER_ROW
 
 
 def solve(comm, xp, rows, steps):
@@ -47,13 +47,17 @@ def solve(comm, xp, rows, steps):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fraction", type=float, default=0.1, help="of each rank's share")
+    parser.add_argument("--fraction", type=float, default=0.1, help="of the ranks' shares")
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--log", help="a folder for `rankmap report`")
     options = parser.parse_args()
 
     comm = MPI.COMM_WORLD
-    xp = array_library(comm)
-    rows = rows_per_rank(comm, "host" if xp is numpy else "device", options.fraction)
-    heat = comm.reduce(solve(comm, xp, rows, options.steps).sum())
+    with rankmap.watch(comm, log=options.log):  # if one rank fails, the others don't hang
+        xp = array_library(comm)
+        total = rows_that_fit(comm, options.fraction)
+        rows = rankmap.split(total, BYTES_PER_ROW, comm)  # a smaller GPU gets fewer, if it must
+        heat = comm.reduce(solve(comm, xp, len(rows), options.steps).sum())
+        counts = comm.gather(len(rows))
     if comm.rank == 0:
-        print(f"{comm.size} ranks with {rows} rows each on {xp.__name__}: heat {heat:.3f}")
+        print(f"{comm.size} ranks with {counts} rows on {xp.__name__}: heat {heat:.3f}")

@@ -25,9 +25,9 @@ def comm():
 
 def test_the_grids_of_all_ranks_fit_the_gpu_together(comm):
     device = rankmap.physical_device(comm, require_gpu=True)
-    sharers = comm.allgather(device).count(device)
-    rows = stencil.rows_per_rank(comm, "device", fraction=1)
-    assert 0 < sharers * rows * stencil.BYTES_PER_ROW <= rankmap.memory(device).free
+    rows = rankmap.split(stencil.rows_that_fit(comm, 1), stencil.BYTES_PER_ROW, comm)
+    here = sum(count for home, count in comm.allgather((device, len(rows))) if home == device)
+    assert 0 < here * stencil.BYTES_PER_ROW <= rankmap.memory(device).free
     comm.Barrier()  # the next test opens contexts, which lower what is free
 
 

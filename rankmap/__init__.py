@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from rankmap._bind import bind
     from rankmap._budget import Budget, nbytes_avail_mapper
     from rankmap._distributed import init_torch_distributed
+    from rankmap._split import split
+    from rankmap._watch.watch import watch
 
 _old_pickles.register()
 
@@ -59,7 +61,9 @@ __all__ = [
     "nbytes_avail_mapper",
     "own_devices",
     "physical_device",
+    "split",
     "visible_devices",
+    "watch",
 ]
 
 # Imported on first use, so that a first `memory()` doesn't wait for them.
@@ -71,6 +75,8 @@ _LAZY = {
     "is_oom": "_batching.oom",
     "max_batch_size": "_batching.max_size",
     "nbytes_avail_mapper": "_budget",
+    "split": "_split",
+    "watch": "_watch.watch",
 }
 
 

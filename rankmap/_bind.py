@@ -4,7 +4,7 @@ import warnings
 from typing import Literal
 
 from rankmap import _binding, _budget, _machine, _ranks
-from rankmap._binding.binding import Binding, too_late_to_isolate
+from rankmap._binding.binding import Binding, followers, too_late_to_isolate
 from rankmap._binding.foresight import refuse_what_would_fail
 from rankmap._binding.planning import plan_own_part
 from rankmap._core.errors import whole_number
@@ -78,11 +78,14 @@ def bind(
             binding, to_apply = _decide(team, machine, launch, device, policy, options, wanted)
             if require_gpu and not binding.assignment.abstains:
                 insist_on_gpu(binding.assignment)
-            return _apply(team, machine, launch, binding, to_apply)
+            bound = _apply(team, machine, launch, binding, to_apply)
     except BaseException as error:
         if binding:
             binding.undo(error)
         raise
+    for follow in list(followers):
+        follow(machine, binding.assignment)
+    return bound
 
 
 def _check_policy(policy: str, team: Team) -> None:

@@ -1,6 +1,6 @@
 """How much memory a device has."""
 
-from rankmap import _frameworks, _machine, _vendors
+from rankmap import _frameworks, _machine
 from rankmap._core.errors import public
 from rankmap._core.records import Frozen, Gpu, Reading
 from rankmap._core.text import size
@@ -74,6 +74,6 @@ def _cached(machine: Machine, gpu: Gpu) -> int:
     if not frameworks or not machine.has_started(gpu):
         return 0
     ordinal = machine.ordinal(gpu)
-    if ordinal is None or not _vendors.of(gpu.kind).may_be_open(ordinal):
+    if ordinal is None or not machine.may_be_open(gpu, ordinal):
         return 0
     return sum(each.cached(ordinal) for each in frameworks if each.kind() == gpu.kind)

@@ -5,12 +5,14 @@ Run alone, this file prints their table, and with a step's name it is one of its
 
 import argparse
 import faulthandler
+import io
 import json
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -437,6 +439,34 @@ def topology(me):
     rankmap.bind(gpus="all")
     assert set(rankmap.nbytes_avail_mapper().devices) == set(rankmap.visible_devices())
     return f"cores {planned['cpus']}, port {planned['nic']}, {len(machine.links()) // 2} links"
+
+
+@step(frameworks=BOTH)
+def watch(me):
+    """The report of a true failure, and the log's figures against the framework's."""
+    logs, said = me.folder / f"logs-{me.name}", io.StringIO()
+    with suppress(Exception), redirect_stderr(said), rankmap.watch(log=logs):
+        rankmap.bind()
+        held = me.empty(1024 * MIB)
+        time.sleep(1.5)
+        me.empty(rankmap.memory().total)
+    print(said.getvalue())
+    assert "a smaller problem" in said.getvalue()
+    (logged,) = json.loads(rankmap_command("report", logs, "--json"))["ranks"]
+    assert logged["out_of_memory"] and logged["uuid"] == rankmap.physical_device().uuid
+    if (peak := logged["peak"]["device"]) is None:
+        return "the driver doesn't tell a process's own use here"
+    assert held.nbytes <= peak <= held.nbytes + CONTEXT, peak
+    return f"a peak of {peak // MIB} MiB for 1024 MiB and a context"
+
+
+@step(ranks=2, frameworks=BOTH, needs=["mpirun"])
+def split(me):
+    rankmap.bind(me.comm)
+    count = rankmap.nbytes_avail_mapper(me.comm).sum["device"] // MIB - 2
+    held = me.empty(len(rankmap.split(count, MIB, me.comm)) * MIB)
+    me.barrier()
+    return f"rank 0 holds {held.nbytes // MIB} of {count} MiB"
 
 
 def table():

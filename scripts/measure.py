@@ -16,6 +16,7 @@ from tests.cluster import Cluster, Mpi
 from tests.driver.build import build
 from tests.driver.hardware import GIB, Card
 from tests.driver.nodes import with_a_port_each
+from tests.logs import write_job
 from tests.traffic import bytes_for_a_budget
 
 FIRST_ANSWER = {
@@ -325,10 +326,41 @@ def preview(machines):
     yield max(slower, larger) <= 12 and small[0] < 2, f"check, 40,960 ranks / 4,096: {figures}"
 
 
+def logs(machines):
+    code = """
+        import psutil, time
+        with rankmap.watch(log="logs"):
+            time.sleep(2)
+            folder = os.path.abspath("logs")
+            (sampler,) = (
+                each for each in psutil.process_iter(["cmdline"])
+                if folder in "".join(each.info["cmdline"] or ())
+            )
+            def spent():  # with the threads that have ended, in units finer than psutil's
+                return time.clock_gettime((~sampler.pid << 3) | 2)
+            before = spent()
+            time.sleep(30)
+            report([(spent() - before) / 30, sampler.memory_info().rss / MIB])
+    """
+    load, mib = machines.timed().python(code)
+    yield load < 0.005 and mib < 40, f"sampling takes {load:.2%} of a core and {mib:.0f} MiB"
+    cluster, times = machines.timed(), []
+    for ranks in (410, 4096):
+        write_job(cluster.folder / str(ranks), ranks)
+        call = partial(seconds, cluster, sys.executable, "-m", "rankmap", "report", str(ranks))
+        times.append(in_turn(3, {ranks: call})[ranks])
+    ratio = times[1] / times[0]
+    yield (
+        times[1] < 10 and ratio <= 12,
+        f"report on 4,096 ranks: {times[1]:.1f} s, {ratio:.1f} x 410",
+    )
+
+
 def main():
     measures = start_up, repeat_memory, repeat_budget, traffic, contexts, shares, batches
     measures = {
-        measure.__name__: measure for measure in (*measures, autobatch, costs, preview, topology)
+        measure.__name__: measure
+        for measure in (*measures, autobatch, costs, preview, topology, logs)
     }
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(measures)}")

@@ -231,6 +231,21 @@ class Cluster:
         done = self.command(*through, sys.executable, program, ranks=ranks, **options)
         return self.results(program, done, ranks)
 
+    def failing_job(self, ranks, code, transport="MPI", **options):
+        """Run a job that has `comm` and need not succeed, and return the finished process."""
+        if transport == "MPI":
+            start = START_MPI.format(size=ranks) + "sys.excepthook = sys.__excepthook__\n"
+            return self.command(sys.executable, self.script(code, start), ranks=ranks, **options)
+        program = self.script(code, START_TORCH.format(backend="gloo", size=ranks))
+        return self.command(*torchrun(ranks), program, **options)
+
+    def logs(self, folder="logs"):
+        """The document and the screen of `rankmap report`."""
+        call = sys.executable, "-m", "rankmap", "report", folder
+        data, text = self.command(*call, "--json"), self.command(*call)
+        assert (data.returncode, text.returncode) == (0, 0), data.stderr + text.stderr
+        return json.loads(data.stdout), text.stdout
+
     def torchrun(self, ranks, code, **options):
         program = self.script(code, f"assert os.environ['WORLD_SIZE'] == '{ranks}'\n")
         return self.results(program, self.command(*torchrun(ranks), program, **options), ranks)

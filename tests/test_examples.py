@@ -19,7 +19,7 @@ def test_the_stencil_sizes_its_grid_from_the_budget(cluster):
     command = [sys.executable, EXAMPLES / "stencil.py", "--fraction", 1 / 1024, "--steps", 1]
     rows = 32 * GIB // 1024 // (32 << 10)
     printed = output(cluster.command(*command, ranks=2))
-    assert printed == f"2 ranks with {rows} rows each on numpy: heat 255.500\n"
+    assert printed == f"2 ranks with {[rows, rows]} rows on numpy: heat 255.500\n"
 
 
 @pytest.mark.any_mpi

@@ -1,7 +1,7 @@
 """What this process is bound to."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rankmap._frameworks.base import Framework
 
 _creation = threading.Lock()
+# Called with the machine and the assignment, each time that a call of `bind` has succeeded.
+followers: list[Callable[[Machine, Assignment], None]] = []
 
 
 class _InForce(threading.local):

@@ -12,6 +12,7 @@ _COMMANDS = {
     "check": "show every rank's GPU and share of memory, and what is wrong with the job",
     "exec": "start a program on its rank's GPU",
     "fit": "show which GPUs a model would be placed on",
+    "report": "show what a job's memory logs say",
 }
 
 

@@ -26,6 +26,15 @@ def gpu_count(text: str) -> GpuCount:
     return "all" if text == "all" else int(text)
 
 
+def check_picture(flag: str, path: str, draws: bool = True) -> None:
+    from importlib.util import find_spec
+
+    if not path.lower().endswith((".svg", ".png")):
+        raise ValueError(f"{flag} is {path!r}; the name must end in .svg or .png")
+    if draws and not find_spec("matplotlib"):
+        raise ValueError(f"{flag} needs matplotlib.\nInstall rankmap with its plot extra.")
+
+
 def complain(command: str, problem: object, status: int) -> int:
     """Print a problem on standard error, and return the exit status."""
     text = "\n".join(map(plain, str(problem).split("\n")))

@@ -122,16 +122,18 @@ def _finish(
     with team.call("check"):
         found, status = findings.find(reports), 0
         if _speaks(team):
-            from rankmap._cli import report  # only the rank that prints pays for rich
+            from rankmap._cli import check_report  # only the rank that prints pays for rich
 
             if options.json:
-                document = report.document(reports, found, options.simulated, bool(options.ranks))
+                document = check_report.document(
+                    reports, found, options.simulated, bool(options.ranks)
+                )
                 print(json.dumps(document))
             else:
                 marks = ["simulated"] if options.simulated else []
                 if _policies_applied(reports) - {options.policy}:
                     remarks = [*remarks, f"cyclic, not {options.policy} (--explain says why)"]
-                report.show(reports, found, [*marks, *remarks], options.explain)
+                check_report.show(reports, found, [*marks, *remarks], options.explain)
             sys.stdout.flush()
             if options.draw is not None:
                 status = _draw(by_node(reports)[0], options)

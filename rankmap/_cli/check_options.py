@@ -5,10 +5,9 @@ import os
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout, suppress
-from importlib.util import find_spec
 
 from rankmap import _machine
-from rankmap._cli.arguments import Parser, gpu_count
+from rankmap._cli.arguments import Parser, check_picture, gpu_count
 from rankmap._cli.impatient import ImpatientMachine
 from rankmap._core.errors import LauncherError
 from rankmap._core.records import Launch
@@ -56,7 +55,7 @@ def prepare(argv: list[str]) -> Namespace:
     with suppress(Exception):  # the fault comes again once the other ranks can be told of it
         options.cores = machine.cores()  # importing torch may let OpenMP pin this thread
     if options.draw is not None:
-        _check_drawing(options.draw, first)
+        check_picture("--draw", options.draw, first)
     options.simulated = machine.simulated
     if options.allocate and machine.simulated:
         parser.error("--allocate needs real GPUs, and this machine is simulated")
@@ -81,10 +80,3 @@ def _launch() -> Launch | None:
         return job.locate(ALONE)
     except LauncherError:
         return None  # the check itself reports this
-
-
-def _check_drawing(path: str, draws: bool) -> None:
-    if not path.lower().endswith((".svg", ".png")):
-        raise ValueError(f"--draw is {path!r}; the name must end in .svg or .png")
-    if draws and not find_spec("matplotlib"):
-        raise ValueError("--draw needs matplotlib.\nInstall rankmap with its plot extra.")

@@ -105,7 +105,7 @@ def draw(node: Sequence[RankReport], title: str, path: str) -> None:
         canvas.text(_GAP, y + 1, "Dashed: a rank that is far from its GPU.", 7, ha="left", c=_FAR)
     canvas.axes.set(xlim=(0, width), ylim=(y + 1.6, 0))
     canvas.figure.set_size_inches(width * _INCHES, (y + 1.6) * _INCHES)
-    _save(canvas.figure, path)
+    save(canvas.figure, path)
 
 
 def _gpus(node: Sequence[RankReport], topology: Topology) -> list[_Box]:
@@ -177,7 +177,7 @@ def _draw_box(canvas: _Canvas, box: _Box, x: float, y: float, is_gpu: bool) -> t
     return x + width / 2, y
 
 
-def _save(figure: Figure, path: str) -> None:
+def save(figure: Figure, path: str) -> None:
     picture, kind = io.BytesIO(), path[-3:].lower()
     # Text stays text, and the same plan gives the same file.
     settings: Any = {"svg.fonttype": "none", "svg.hashsalt": "rankmap"}

@@ -35,6 +35,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--gpus", type=gpu_count, default=1, metavar="N|all", help="for each rank")
     parser.add_argument("--nic", action="store_true", help="with topology, use the nearest port")
     parser.add_argument("--pin-cpus", action="store_true", help="pin to cores near the GPU")
+    parser.add_argument("--log", metavar="DIR", help="log memory there, for rankmap report")
     parser.add_argument("--dry-run", action="store_true", help="print what would run, and stop")
     parser.add_argument("program", nargs=REMAINDER, help="the program and its arguments")
     try:
@@ -44,6 +45,8 @@ def main(argv: list[str]) -> int:
             parser.error("a program is needed after --")
         if options.nic and options.policy != "topology":
             parser.error("--nic needs --policy topology")
+        if options.log == "":
+            parser.error("--log needs a folder")
         machine, launch = _machine.current(), job.locate(_ranks.ALONE)
         mine = plan_own_part(
             _ranks.ALONE,
@@ -64,6 +67,10 @@ def main(argv: list[str]) -> int:
     except (ValueError, RankmapError) as error:
         return complain("exec", error, 2 if isinstance(error, ValueError) else 1)
 
+    if options.log is not None:
+        from rankmap._watch import log, place
+
+        log.Log(options.log, place.look(machine, mine), machine.simulated)
     # Python sets LC_CTYPE in its own environment where the locale is C.
     env = files.environment("self") or dict(os.environ)
     update(env, settings)

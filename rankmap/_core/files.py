@@ -57,9 +57,11 @@ def numbered_names(folder: str, prefix: str = "") -> list[int]:
     return sorted(int(rest) for rest in rests if rest.isdecimal())
 
 
-def ancestors() -> Iterator[tuple[str, str]]:
-    """The id and the name of each process above this one. A container may hide them."""
+def ancestors(of: int = 0) -> Iterator[tuple[str, str]]:
+    """The id and the name of each process above this or another. A container may hide them."""
     process = str(os.getppid())
+    if of:
+        process = [*(read(f"/proc/{of}/stat") or "").rpartition(") ")[2].split(), "0", "0"][1]
     while stat := read(f"/proc/{process}/stat"):
         name, _, rest = stat.partition("(")[2].rpartition(") ")
         yield process, name

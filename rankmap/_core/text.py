@@ -22,6 +22,14 @@ def size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
+def duration(seconds: float) -> str:
+    """Such as `4.5 s`, `12 min` or `3.2 h`."""
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.{int(seconds < 10 * length)}f} {unit}"
+    return f"{seconds:.{int(seconds < 10)}f} s"
+
+
 def count(number: int, noun: str) -> str:
     """Such as `1 GPU` or `2 GPUs`."""
     return f"{number} {noun}{'' if number == 1 else 's'}"

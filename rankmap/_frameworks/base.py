@@ -2,7 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Usage(NamedTuple):
+    """An allocator's bytes on one device."""
+
+    held: int = 0
+    cached: int = 0  # the part of that which is unused
+    peak: int | None = None  # the most that it has held, if it keeps count
+    under_cap: int | None = None  # how much more its limit allows, if it has one
 
 
 class ArrayLibrary(ABC):
@@ -51,6 +60,10 @@ class Framework(ArrayLibrary):
     def cached(self, ordinal: int) -> int:
         """Bytes that the pool holds unused. Call it only on a device that may be open."""
         return 0
+
+    def usage(self, ordinal: int) -> Usage:
+        """Call it only on a device that may be open."""
+        return Usage()
 
     def cap(self, ordinal: int, more: int, loosen: bool) -> Callable[[], None] | None:
         """Limit the pool to what it holds plus `more`. Return the way back, or None if it can't.

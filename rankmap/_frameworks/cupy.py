@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankmap import _vendors
-from rankmap._frameworks.base import Framework
+from rankmap._frameworks.base import Framework, Usage
 
 
 class Adapter(Framework):
@@ -45,12 +45,21 @@ class Adapter(Framework):
             return action(pool)
 
     def cached(self, ordinal: int) -> int:
+        return self.usage(ordinal).cached
+
+    def usage(self, ordinal: int) -> Usage:
+        def read(pool: Any) -> Usage:
+            held, limit = int(pool.total_bytes()), int(pool.get_limit())
+            return Usage(
+                held, int(pool.free_bytes()), None, max(0, limit - held) if limit else None
+            )
+
         current, vendor = self._module.cuda.runtime.getDevice(), _vendors.of(self.kind())
         if current != ordinal and not vendor.may_be_open(current):
             # Going back through cupy would open a context on the device that this thread is on.
             with vendor.inside(ordinal):
-                return int(self._module.get_default_memory_pool().free_bytes())
-        return int(self._on(ordinal, lambda pool: pool.free_bytes()))
+                return read(self._module.get_default_memory_pool())
+        return Usage(*self._on(ordinal, read))
 
     def uuid(self, ordinal: int) -> bytes | None:
         uuid = self._module.cuda.runtime.getDeviceProperties(ordinal).get("uuid")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rankmap import _vendors
-from rankmap._frameworks.base import Framework
+from rankmap._frameworks.base import Framework, Usage
 
 
 class Adapter(Framework):
@@ -36,6 +36,18 @@ class Adapter(Framework):
         stats = cuda.memory_stats_as_nested_dict(ordinal)
         held, spent = (stats[f"{key}_bytes"]["all"]["current"] for key in ("reserved", "allocated"))
         return int(held - spent)
+
+    def usage(self, ordinal: int) -> Usage:
+        cuda = self._module.cuda
+        if not cuda.is_initialized():
+            return Usage()
+        held, fraction = (
+            cuda.memory_reserved(ordinal),
+            cuda.get_per_process_memory_fraction(ordinal),
+        )
+        room = max(0, int(fraction * cuda.get_device_properties(ordinal).total_memory) - held)
+        peak = cuda.max_memory_reserved(ordinal)
+        return Usage(held, self.cached(ordinal), peak, room if fraction < 1 else None)
 
     def uuid(self, ordinal: int) -> bytes:
         return bytes(self._module.cuda.get_device_properties(ordinal).uuid.bytes)

@@ -30,14 +30,37 @@ class _Group(NamedTuple):
 
 def read(skipped: list[str]) -> list[Reading]:
     """Each group that has a limit, innermost first."""
-    groups = _groups(files.read("/proc/self/cgroup", at_once=True) or "")
-    return [_room(each, limit) for each in groups if (limit := _limit(each, skipped)) < MOST_BYTES]
+    return [_room(each, limit) for each in _own() if (limit := _limit(each, skipped)) < MOST_BYTES]
 
 
 def is_in_slurms_group(job: str) -> bool:
     """Whether Slurm's own group for the job shows a limit."""
-    groups = _groups(files.read("/proc/self/cgroup", at_once=True) or "")
-    return any(f"job_{job}" in g.name.split("/") and _limit(g, []) < MOST_BYTES for g in groups)
+    return any(f"job_{job}" in g.name.split("/") and _limit(g, []) < MOST_BYTES for g in _own())
+
+
+def usage() -> int | None:
+    """What the innermost group with a limit uses, or else the innermost of all."""
+    groups = sorted(_own(), key=lambda group: _limit(group, []) >= MOST_BYTES)
+    return next(
+        (used for group in groups if (used := files.number(_usage(group))) is not None), None
+    )
+
+
+def kills() -> tuple[str, int | None]:
+    """A key for the innermost group that counts them, and how many the kernel has killed there."""
+    for group in _own():
+        name = "oom_control" if group.version == 1 else "events"
+        if (count := files.table(f"{group.folder}/memory.{name}").get("oom_kill")) is not None:
+            return group.key, count
+    return "node", files.table("/proc/vmstat").get("oom_kill")
+
+
+def _own() -> list[_Group]:
+    return _groups(files.read("/proc/self/cgroup", at_once=True) or "")
+
+
+def _usage(group: _Group) -> str:
+    return f"{group.folder}/memory.{'usage_in_bytes' if group.version == 1 else 'current'}"
 
 
 def path_of(membership: str, controller: str) -> tuple[int, str] | None:
@@ -128,11 +151,10 @@ def _limit(group: _Group, skipped: list[str]) -> int:
 
 
 def _room(group: _Group, limit: int) -> Reading:
-    name = "usage_in_bytes" if group.version == 1 else "current"
-    usage = files.number(f"{group.folder}/memory.{name}")
+    usage = files.number(_usage(group))
     if usage is None:
         raise MemoryQueryError(
-            f"cgroup {group.name} has a memory limit, but {group.folder}/memory.{name} can't be "
+            f"cgroup {group.name} has a memory limit, but {_usage(group)} can't be "
             "read, so the room under it is unknown.\nMake that file readable to the job."
         )
     room = limit - usage

@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from rankmap import _vendors
+from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, GpuStatus, Launch, Node, Reading, Site, Topology, VisibleGpus
 from rankmap._machine import cpus
 from rankmap._machine.machine import Machine
+from rankmap._machine.occupancy import Occupancy
 
 
 class LiveMachine(Machine):
@@ -47,6 +50,21 @@ class LiveMachine(Machine):
         # A driver's own answer may be cut down to the cpuset, and knows no board's wiring.
         near = pci.near(pci.address_of(gpu.pci_bus_id), cpus.online())
         return status._replace(cpus=near or status.cpus)
+
+    def occupancy(self, gpu: Gpu) -> Occupancy:
+        from rankmap._rules.sharing import MARGIN
+
+        vendor, reading, holders = _vendors.of(gpu.kind), None, None
+        node = self._node or vendor.survey() or Node()
+        self._node = self._node or (node if node.gpus else None)
+        with suppress(MemoryQueryError):
+            reading, holders = vendor.quiet_memory(node, gpu), vendor.holders(gpu)
+        if holders is None or reading is None or vendor.has_sharing_daemon(self.env):
+            return Occupancy(reading, holders)
+        # In a container the driver may list another namespace's pids, or none at all.
+        are_here = all(os.path.exists(f"/proc/{pid}") for pid in holders)
+        unlisted = reading.used - sum(holders.values())  # no context is as small as the margin
+        return Occupancy(reading, holders, are_here and unlisted < MARGIN)
 
     def topology(self, gpus: Sequence[Gpu], launch: Launch | None = None) -> Topology:
         from rankmap._machine import pci, sysfs

@@ -18,6 +18,7 @@ from rankmap._core.records import (
     VisibleGpus,
 )
 from rankmap._machine import cpus
+from rankmap._machine.occupancy import Occupancy
 from rankmap._vendors.base import Vendor
 
 
@@ -78,6 +79,12 @@ class Machine(ABC):
 
     @abstractmethod
     def status(self, gpu: Gpu) -> GpuStatus: ...
+
+    def occupancy(self, gpu: Gpu) -> Occupancy:
+        return Occupancy(self.memory(gpu))
+
+    def may_be_open(self, gpu: Gpu, ordinal: int) -> bool:
+        return self.has_started(gpu) and _vendors.of(gpu.kind).may_be_open(ordinal)
 
     @abstractmethod
     def has_started(self, gpu: Gpu) -> bool:

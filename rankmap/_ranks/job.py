@@ -80,6 +80,18 @@ def launchers_rank() -> int:
     return launchers.job_rank(launcher_variables(), launcher())
 
 
+def place() -> tuple[int, int]:
+    """This process's rank in the whole job, and the job's size, as well as is known unasked."""
+    world = world_of(Team())
+    if world and world.size > 1 and world.rank is not None:
+        return world.rank, world.size
+    if torchs_size() > 1:
+        return sys.modules["torch.distributed"].get_rank(), torchs_size()
+    size = launcher_sets.plain_number(launcher_variables(), getattr(launcher(), "job_size", ""))
+    rank, size = launchers_rank(), size or locate(Team()).job_size
+    return (rank, size) if rank < size else (0, 1) if size == 1 else (rank, rank + 1)
+
+
 @cache
 def _starter() -> Starter | None:
     """Asked only where launchers disagree. A container may hide the processes above it."""

@@ -26,44 +26,52 @@ class Launcher(NamedTuple):
     needs_pmix: bool = False
     is_copied: bool = False  # scripts export these names from another launcher's values
     advice: str = OWN_MPIRUN  # where MPI leaves each rank alone
+    job_names: tuple[str, ...] = ()  # the same on all of a job's ranks, and unlike another job's
 
 
+_MEETING = ("MASTER_ADDR", "MASTER_PORT")
 # fmt: off
 SRUN = Launcher("srun", "SLURM_LOCALID", ("SLURM_STEP_TASKS_PER_NODE",), "SLURM_STEP_NUM_TASKS",
                 "SLURM_PROCID", "any", ("slurmstepd",),
+                job_names=("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
                 advice="Give srun the --mpi= option for that library (see srun --mpi=list)")
 # Of the rows with one local rank variable, the first that is present is meant. Otherwise their
 # order only says whose name is shown where several agree.
 LAUNCHERS = (
     Launcher("torchrun", "LOCAL_RANK", ("LOCAL_WORLD_SIZE",), "WORLD_SIZE", "RANK", "torch",
-             beside=("TORCHELASTIC_RUN_ID",)),
+             beside=("TORCHELASTIC_RUN_ID",),
+             job_names=("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", *_MEETING)),
     Launcher("Open MPI", "OMPI_COMM_WORLD_LOCAL_RANK", ("OMPI_COMM_WORLD_LOCAL_SIZE",),
              "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "mpi",
              ("prted", "prterun", "prte", "orted", "orterun", "mpirun", "mpiexec"),
-             needs_pmix=True),
+             needs_pmix=True, job_names=("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")),
     Launcher("MVAPICH", "MVP_COMM_WORLD_LOCAL_RANK", ("MVP_COMM_WORLD_LOCAL_SIZE",),
-             "MVP_COMM_WORLD_SIZE", "MVP_COMM_WORLD_RANK", "mpi", ("mpispawn",)),
+             "MVP_COMM_WORLD_SIZE", "MVP_COMM_WORLD_RANK", "mpi", ("mpispawn",),
+             job_names=("MPIRUN_ID",)),
     Launcher("MVAPICH2", "MV2_COMM_WORLD_LOCAL_RANK", ("MV2_COMM_WORLD_LOCAL_SIZE",),
-             "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "mpi", ("mpispawn",)),
+             "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "mpi", ("mpispawn",),
+             job_names=("MPIRUN_ID",)),
     Launcher("MPICH or Intel MPI", "MPI_LOCALRANKID", ("MPI_LOCALNRANKS",), "PMI_SIZE",
-             "PMI_RANK", "mpi", ("hydra_pmi_proxy", "pmi_proxy"), size_optional=True),
+             "PMI_RANK", "mpi", ("hydra_pmi_proxy", "pmi_proxy"), size_optional=True,
+             job_names=("I_MPI_HYDRA_UUID",)),
     Launcher("Cray PALS", "PALS_LOCAL_RANKID", ("PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"), "PMI_SIZE",
-             "PALS_RANKID", "any", ("palsd",), size_optional=True),
+             "PALS_RANKID", "any", ("palsd",), size_optional=True, job_names=("PALS_APID",)),
     Launcher("Cray PMI", "PMI_LOCAL_RANK", ("PMI_LOCAL_SIZE",), "PMI_SIZE", "PMI_RANK", "any",
-             size_optional=True),
+             size_optional=True, job_names=("PALS_APID", "SLURM_JOB_ID", "SLURM_STEP_ID")),
     Launcher("jsrun", "JSM_NAMESPACE_LOCAL_RANK", ("JSM_NAMESPACE_LOCAL_SIZE",),
-             "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_RANK", "any", ("jsmd",)),
+             "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_RANK", "any", ("jsmd",),
+             job_names=("PMIX_NAMESPACE",)),
     Launcher("Flux", "FLUX_TASK_LOCAL_ID", (), "FLUX_JOB_SIZE", "FLUX_TASK_RANK", "any",
-             ("flux-shell",), nodes="FLUX_JOB_NNODES"),
+             ("flux-shell",), nodes="FLUX_JOB_NNODES", job_names=("FLUX_JOB_ID",)),
     Launcher("DeepSpeed", "LOCAL_RANK", ("LOCAL_SIZE",), "WORLD_SIZE", "RANK", "torch",
-             beside=("RANK", "LOCAL_SIZE")),
+             beside=("RANK", "LOCAL_SIZE"), job_names=_MEETING),
     Launcher("a script or a torch launcher", "LOCAL_RANK", ("LOCAL_WORLD_SIZE",), "WORLD_SIZE",
-             "RANK", "torch", beside=("RANK",), is_copied=True),
+             "RANK", "torch", beside=("RANK",), is_copied=True, job_names=_MEETING),
     Launcher("Lightning", "LOCAL_RANK", ("LOCAL_WORLD_SIZE",), "WORLD_SIZE", "RANK", "torch",
-             beside=("NODE_RANK",), is_copied=True),
+             beside=("NODE_RANK",), is_copied=True, job_names=_MEETING),
     # Its forked and spawned workers get no NODE_RANK.
     Launcher("Lightning", "LOCAL_RANK", ("LOCAL_WORLD_SIZE",), "WORLD_SIZE", "RANK", "torch",
-             beside=("MASTER_PORT",), is_copied=True),
+             beside=("MASTER_PORT",), is_copied=True, job_names=_MEETING),
     SRUN,
 )
 # fmt: on

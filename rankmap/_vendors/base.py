@@ -87,6 +87,14 @@ class Vendor(ABC):
     def status(self, gpu: Gpu) -> GpuStatus:
         return GpuStatus()
 
+    def quiet_memory(self, node: Node, gpu: Gpu) -> Reading | None:
+        """As `memory`, but it gives up where that would open a context in a child."""
+        return self.memory(node, gpu)
+
+    def holders(self, gpu: Gpu) -> dict[int, int] | None:
+        """By pid, the bytes that processes hold. None if the driver doesn't say."""
+        return None
+
     def capability(self, gpu: Gpu) -> tuple[int, int] | None:
         """The compute capability that torch would report, where it decides what runs."""
         return None

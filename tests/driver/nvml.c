@@ -107,11 +107,14 @@ int nvmlDeviceGetComputeRunningProcesses_v3(
     int pids[256];
     uint64_t bytes[256];
     unsigned room = *count;
-    *count = holders(gpu - gpus, pids, bytes, 256);
+    /* A container sees the host's pids or none, and WSL2 has no bytes (nvml.h, nvmlProcessInfo_t). */
+    const char *shown = option("processes", "");
+    if (!strcmp(shown, "unsupported")) return NOT_SUPPORTED;
+    *count = strcmp(shown, "none") ? holders(gpu - gpus, pids, bytes, 256) : 0;
     if (*count > room) return TOO_SMALL;
     for (unsigned i = 0; i < *count; i++) {
-        list[i].pid = pids[i];
-        list[i].bytes = bytes[i];
+        list[i].pid = pids[i] + (strcmp(shown, "hosts") ? 0 : 1 << 22);
+        list[i].bytes = strcmp(shown, "no_bytes") ? bytes[i] : -1;
     }
     return 0;
 }

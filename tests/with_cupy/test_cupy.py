@@ -123,7 +123,7 @@ def test_gpu_check(cluster):
 def test_the_stencil_puts_a_grid_of_its_share_on_the_gpu(cluster):
     command = [sys.executable, ROOT / "examples/stencil.py", "--fraction", 1 / 64, "--steps", 0]
     done = cluster.nvidia(1).with_runtime().command(*command, ranks=2)
-    assert done.stdout == f"2 ranks with {3532 * 32 // 64} rows each on cupy: heat 0.000\n"
+    assert done.stdout == f"2 ranks with {[3532 * 32 // 64] * 2} rows on cupy: heat 0.000\n"
 
 
 def test_a_build_whose_properties_have_no_uuid(cluster):
@@ -138,3 +138,27 @@ def test_a_build_whose_properties_have_no_uuid(cluster):
         report(cupy.cuda.Device().id)
     """
     assert cluster.nvidia(2).with_runtime().job(2, code) == [0, 1]
+
+
+def test_watch_reports_cupys_own_error(cluster):
+    code = """
+        import cupy, time
+        with rankmap.watch(comm, log="logs"):
+            rankmap.bind(comm)
+            if rank:
+                held = cupy.empty(2 * GIB, "uint8")
+                time.sleep(1.5)
+                held = None
+                cupy.get_default_memory_pool().free_all_blocks()
+                held = cupy.empty(GIB, "uint8"), cupy.empty(9 * GIB, "uint8")
+            comm.Barrier()
+    """
+    done = cluster.nvidia(2).with_runtime().failing_job(2, code, timeout=60)
+    assert done.returncode == 1
+    rows = (
+        "asked for    9.0 GiB",
+        "held         1.5 GiB",
+        "its peak     2.5 GiB",
+        "a smaller problem",
+    )
+    assert [row for row in rows if row not in done.stderr] == [], done.stderr

@@ -54,6 +54,9 @@ class Amd(Vendor):
     def status(self, gpu: Gpu) -> GpuStatus:
         return kernel.status(gpu)
 
+    def holders(self, gpu: Gpu) -> dict[int, int] | None:
+        return kernel.holders(gpu)
+
     def links(self, node: Node) -> dict[tuple[str, str], int]:
         return kernel.links(node)
 

@@ -8,6 +8,7 @@ from rankmap._core.records import Gpu, GpuStatus, Node
 from rankmap._vendors.amd.memory import Folders, uses_carve_out
 
 _TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
+_PROCESSES = "/sys/class/kfd/kfd/proc"
 _KFD = "/dev/kfd"
 # The kernel's files have no flag for an APU, so they are known by their graphics core...
 _APU_TARGETS = frozenset(
@@ -62,6 +63,15 @@ def folders_of(gpu: Gpu) -> Folders:
 
 def status(gpu: Gpu) -> GpuStatus:
     return GpuStatus(cpus=files.cpu_list(f"{folders_of(gpu).drm}/local_cpulist"))
+
+
+def holders(gpu: Gpu) -> dict[int, int] | None:
+    """KFD counts each process's VRAM, which an APU's allocations are not."""
+    name = files.number(f"{folders_of(gpu).kfd}/gpu_id")
+    if name is None or gpu.unified or not os.path.isdir(_PROCESSES):
+        return None
+    pids = files.numbered_names(_PROCESSES)
+    return {pid: n for pid in pids if (n := files.number(f"{_PROCESSES}/{pid}/vram_{name}"))}
 
 
 def links(node: Node) -> dict[tuple[str, str], int]:

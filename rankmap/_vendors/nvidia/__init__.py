@@ -117,6 +117,15 @@ class Nvidia(Vendor):
     def status(self, gpu: Gpu) -> GpuStatus:
         return nvml.status(gpu)
 
+    def quiet_memory(self, node: Node, gpu: Gpu) -> Reading | None:
+        try:
+            return None if gpu.unified else nvml.memory(gpu)
+        except nvml.NVMLError:
+            return None
+
+    def holders(self, gpu: Gpu) -> dict[int, int] | None:
+        return nvml.holders(gpu)
+
     def capability(self, gpu: Gpu) -> tuple[int, int] | None:
         return nvml.capability(gpu)
 

@@ -81,6 +81,14 @@ def status(gpu: Gpu) -> GpuStatus:
     return GpuStatus(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, cpus, processes)
 
 
+def holders(gpu: Gpu) -> dict[int, int] | None:
+    """Under WSL2 it lists processes, but not their bytes."""
+    listed = _optional(_ask, pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.uuid)
+    if listed is None or any(process.usedGpuMemory is None for process in listed):
+        return None
+    return {process.pid: process.usedGpuMemory for process in listed}
+
+
 def links(gpus: Sequence[Gpu]) -> dict[tuple[str, str], int]:
     """NVLinks, direct or through switches. A bridge in common adds a little."""
     cards = [gpu for gpu in gpus if not gpu.instance]  # slices have no links

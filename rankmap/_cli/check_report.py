@@ -1,0 +1,212 @@
+"""`check`'s report, as a table that fits one screen and as JSON."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from rankmap import _vendors
+from rankmap._cli.output import Screen, short_name
+from rankmap._core.records import Assignment
+from rankmap._core.text import count, cpu_list, numbered, ranges, size
+from rankmap._device import Device
+from rankmap._machine.recorded import twin
+from rankmap._rules import sharing
+from rankmap._rules.findings import Finding
+from rankmap._rules.reports import RankReport, by_node
+
+_MOST_ROWS = 12
+_MOST_OF_A_CODE = 2
+_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
+
+
+def document(
+    reports: Sequence[RankReport], found: Sequence[Finding], simulated: bool, preview: bool
+) -> dict[str, Any]:
+    def device(assignment: Assignment, report: RankReport) -> dict[str, Any]:
+        return _device(assignment, report, simulated, preview)
+
+    listed = cache(cpu_list)
+    return {
+        "simulated": simulated,
+        "ranks": [
+            {
+                "rank": report.rank,
+                "host": report.host,
+                "node": report.node,
+                "local_rank": report.local_rank,
+                "device": report.assignment and device(report.assignment, report),
+                "devices": [device(each, report) for each in _one_by_one(report)],
+                "cpus": listed(report.cpus) or None,
+                "nic": report.port and report.port.name,
+                "budget": report.shares and {tier: _share(report, tier) for tier in sharing.TIERS},
+                "sharers": report.shares and report.shares.sharers,
+            }
+            for report in reports
+        ],
+        "findings": [finding._asdict() for finding in found],
+    }
+
+
+def _one_by_one(report: RankReport) -> list[Assignment]:
+    return report.assignment.one_by_one() if report.assignment else []
+
+
+def _share(report: RankReport, tier: str) -> int | None:
+    return report.shares.nbytes[tier] if report.shares and report.shares.is_known(tier) else None
+
+
+def _device(
+    assignment: Assignment, report: RankReport, simulated: bool, preview: bool
+) -> dict[str, Any]:
+    device, gpu = Device(assignment, simulated), assignment.gpu
+    if gpu and preview and report.node:
+        gpu = twin(gpu, report.host)
+    return {
+        "kind": device.kind,
+        "physical_index": gpu and gpu.physical_index,
+        "ordinal": gpu and assignment.ordinal,
+        "uuid": gpu.uuid if gpu else f"CPU-{report.host}",
+        "name": device.name,
+        "pci_bus_id": device.pci_bus_id,
+        "reason": device.reason,
+    }
+
+
+def show(
+    reports: Sequence[RankReport], found: Sequence[Finding], remarks: Sequence[str], explain: bool
+) -> None:
+    screen = Screen()
+    nodes = by_node(reports)
+    drivers = sorted({report.machine.driver for report in reports} - {""})
+    job = f"{count(len(reports), 'rank')} on {count(len(nodes), 'node')}"
+    screen.line(", ".join([job, *remarks, *drivers[:2]]))
+    if any(report.assignment for report in reports):
+        screen.line()
+        rows = _rows(nodes)
+        unclear = {node[0].node for node in nodes if _has_twin_numbers(node)}
+        table = [_cells(row, row[0].node in unclear) for row in rows[:_MOST_ROWS]]
+        header = [name for name in table[0] if name != "node" or len(nodes) > 1]
+        if not any(report.port for report in reports):
+            header.remove("port")
+        screen.table(header, [[cells[name] for name in header] for cells in table])
+        if more := rows[_MOST_ROWS:]:
+            screen.line(f"and {count(sum(map(len, more)), 'more rank')}; --json lists them all")
+    if explain:
+        _explain(screen, reports)
+    if found:
+        screen.line()
+        _findings(screen, found, {report.rank: report.host for report in reports}, len(nodes) > 1)
+
+
+def _kinds(node: list[RankReport]) -> list[tuple[object, ...]]:
+    """What must be alike for ranks to share a row, with the finest last.
+
+    Figures may differ, and show as a range.
+    """
+    cards: dict[str, int] = {}  # UUIDs differ between nodes, and numbers may repeat within one
+    kinds: list[tuple[object, ...]] = []
+    for report in node:
+        mine, gpus = report.assignment, report.gpus
+        sharers = report.shares.sharers["device"] if report.shares else 0
+        own = tuple((gpu.physical_index, cards.setdefault(gpu.uuid, len(cards))) for gpu in gpus)
+        model = gpus[0].name if gpus else bool(mine)
+        kinds.append((model, sharers, own, mine and mine.ordinal, report.cpus))
+    return kinds
+
+
+def _rows(nodes: list[list[RankReport]]) -> list[list[RankReport]]:
+    kinds = [_kinds(node) for node in nodes]
+    # A row for each pinning of each GPU of each shape of node; if that is too long, one for each
+    # GPU, and then for each model.
+    for detail in (5, 4, 2):
+        shapes: dict[object, dict[object, list[RankReport]]] = defaultdict(dict)
+        for node, own in zip(nodes, kinds, strict=True):
+            shape = shapes[tuple(kind[: max(detail, 4)] for kind in own)]
+            for report, kind in zip(node, own, strict=True):
+                shape.setdefault(kind[:detail], []).append(report)
+        rows = [row for shape in shapes.values() for row in shape.values()]
+        if len(rows) <= _MOST_ROWS:
+            break
+    return rows
+
+
+def _has_twin_numbers(node: list[RankReport]) -> bool:
+    """Whether a number means several GPUs, as under device cgroups or with a card's slices."""
+    gpus = {gpu.uuid: gpu.physical_index for report in node for gpu in report.gpus}
+    return len(set(gpus.values())) < len(gpus)
+
+
+def _cells(row: list[RankReport], number_is_unclear: bool) -> dict[str, str]:
+    cells = {
+        "node": ranges((report.node for report in row), 3),
+        "rank": ranges((report.rank for report in row), 4),
+    }
+    on_one_node = [report for report in row if report.node == row[0].node]
+    assignments = [each for report in on_one_node for each in _one_by_one(report)]
+    if gpus := list({each.gpu.uuid: each.gpu for each in assignments if each.gpu}.values()):
+        labels, number = (
+            _vendors.of(gpus[0].kind).labels,
+            ranges((g.physical_index for g in gpus), 3),
+        )
+        if number_is_unclear:
+            number = f"{number} ({gpus[0].uuid[:12]})" if len(gpus) == 1 else f"{len(gpus)} GPUs"
+        ordinals = ranges((each.ordinal for each in assignments), 3)
+        model = short_name(gpus[0].kind, gpus[0].name)[:40]
+        cells |= {"GPU": number, "as": f"{labels.device_prefix}:{ordinals}", "model": model}
+    elif row[0].assignment:
+        cells |= {"GPU": "-", "as": "cpu", "model": "CPU"}
+    else:
+        cells |= {"GPU": "-", "as": "-", "model": "no device"}
+    readings = (report.memory for report in row if report.memory)
+    cells["free"] = _span([each.free for each in readings if each.kind != "unknown"])
+    cells["sharers"] = str(row[0].shares.sharers["device"]) if row[0].shares else "-"
+    for tier in ("device", "host"):
+        shares = (_share(report, tier) for report in row)
+        cells[tier] = _span([share for share in shares if share is not None])
+    names = list(dict.fromkeys(report.port.name[:20] for report in row if report.port))
+    ports = ", ".join(names) if len(names) <= 2 else count(len(names), "port")
+    return cells | {"cores": _cores(row), "port": ports or "-"}
+
+
+def _cores(row: list[RankReport]) -> str:
+    if row[0].cpus and not any(report.is_pinned for report in row):
+        return "any"
+    parts = cpu_list(frozenset().union(*{report.cpus for report in row})).split(",")
+    return ",".join([*parts[:4], *["..."] * bool(parts[4:])]) or "-"
+
+
+def _span(figures: list[int]) -> str:
+    if not figures:
+        return "-"
+    low, high = size(min(figures)), size(max(figures))
+    return low if low == high else f"{low.removesuffix(high[-4:])} to {high}"
+
+
+def _explain(screen: Screen, reports: Sequence[RankReport]) -> None:
+    ranks: dict[str, list[int]] = defaultdict(list)
+    for report in reports:
+        if report.assignment:
+            working = sharing.explain(report.shares) if report.shares else ""
+            ranks[f"{report.assignment.reason}\n{working}"].append(report.rank)
+    for text, numbers in ranks.items():
+        reason, *lines = text.strip().split("\n")
+        screen.block(["", f"{numbered('rank', numbers)}: {reason}", *(f"  {x}" for x in lines)])
+
+
+def _findings(
+    screen: Screen, found: Sequence[Finding], hosts: dict[int, str], name_hosts: bool
+) -> None:
+    totals = Counter(finding.code for finding in found)
+    shown: Counter[str] = Counter()
+    for code, severity, ranks, message in found:
+        shown[code] += 1
+        if shown[code] <= _MOST_OF_A_CODE:
+            names = sorted({hosts[rank] for rank in ranks})
+            where = f" on {' and '.join(names)}" if name_hosts and len(names) <= 2 else ""
+            text = f"{numbered('rank', ranks)}{where}: {message} [{code}]"
+        elif shown[code] == totals[code]:
+            text = f"and {totals[code] - _MOST_OF_A_CODE} more; --json lists them all [{code}]"
+        else:
+            continue
+        screen.line(text, f"{severity:9}", _STYLES[severity])

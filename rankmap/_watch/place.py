@@ -1,0 +1,66 @@
+"""Where a rank is, and how much of it is the rank's."""
+
+import os
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from rankmap import _binding, _budget, _ranks
+from rankmap._core import files, processes
+from rankmap._core.records import Assignment, Gpu
+from rankmap._machine.machine import Machine
+from rankmap._machine.occupancy import Occupancy
+from rankmap._ranks import identity, job
+from rankmap._rules.sharing import CONTEXT
+
+
+class Place(NamedTuple):
+    """Unlike a budget, these shares include what the rank holds, so peaks compare with them."""
+
+    mine: Assignment | None = None  # None if it couldn't be worked out
+    device: int | None = None
+    host: int | None = None
+    sharers: int = 1
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return self.mine.gpus if self.mine else ()
+
+    def facts(self) -> dict[str, Any]:
+        gpus = [{"uuid": g.uuid, "index": g.physical_index, "name": g.name} for g in self.gpus]
+        return {"gpus": gpus, "share": {"device": self.device, "host": self.host}}
+
+
+def look(machine: Machine, mine: Assignment | None = None) -> Place:
+    """It sends no message. What is wrong with the job is for the program's own calls to raise."""
+    with suppress(Exception):
+        launch = job.locate(_ranks.ALONE)
+        mine = mine or _binding.own_assignment(machine, launch)
+        looks = [machine.occupancy(gpu) for gpu in mine.gpus]
+        host = resident("VmRSS")
+        # Where only a context could read a GPU's memory, the budget would open one in a child.
+        is_mute = any(not (o.reading or g.unified) for o, g in zip(looks, mine.gpus, strict=True))
+        asked = Assignment(None, 0, "") if is_mute else mine
+        shares = _budget.agree_on_shares(_ranks.ALONE, machine, launch, asked)
+        host += shares.nbytes["host"]
+        if mine.gpu is None or is_mute:
+            return Place(mine, None, host)
+        sharers = shares.sharers["device"]
+        device = share_of(looks[0], sharers) or shares.nbytes["device"] + CONTEXT
+        return Place(mine, device, host, sharers)
+    return Place(mine)
+
+
+def is_own(pid: int) -> bool:
+    return processes.descends_from(pid, os.getpid())
+
+
+def share_of(occupancy: Occupancy, sharers: int) -> int | None:
+    """An equal part of what is free or this job's, if the driver can tell."""
+    ours = occupancy.held_by(lambda pid: is_own(pid) or identity.rank_of(pid) is not None)
+    if ours is None or occupancy.reading is None:
+        return None
+    return (occupancy.reading.free + ours) // sharers
+
+
+def resident(figure: str) -> int:
+    return files.sizes("/proc/self/status").get(figure, 0)

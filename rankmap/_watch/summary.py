@@ -1,0 +1,175 @@
+"""What a folder's logs say of each rank, and of each job."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rankmap._rules.growth import steady_rate
+from rankmap._watch.reading import RankLog, Series
+
+TIERS = ("device", "host")
+_ROOM = {"device": "gpu_free", "host": "host_free"}
+_SILENT_SECONDS = 10
+_DYING_SECONDS = 10  # a large process takes a while to go once it is killed
+_SIGKILL = 9
+
+
+class Growth(NamedTuple):
+    rate: float  # bytes a second
+    seconds_left: float | None
+
+
+@dataclass
+class Rank:
+    name: str
+    job: str
+    rank: int
+    ranks: int
+    host: str
+    uuid: str | None
+    gpu: int | None
+    started: float
+    last_seen: float
+    state: str  # "running", "finished", "failed", "killed", "ended" or "silent"
+    status: int | None
+    error: str
+    is_echo: bool  # it only passed on another rank's failure
+    ran_out: str  # the tier, or ""
+    asked: int | None
+    peak: dict[str, int | None]
+    share: dict[str, int | None]
+    growth: dict[str, Growth]
+    nearly_full: str  # the tier that was so in its last seconds, or ""
+    cgroup: str
+    kills: list[float]  # when the kernel killed some process of its cgroup
+    series: dict[str, Series]  # only for a picture
+
+    @property
+    def has_stopped_badly(self) -> bool:
+        return self.state not in ("running", "finished")
+
+
+def of_rank(log: RankLog, now: float, keeps_series: bool) -> Rank:
+    series = {tier: log.series(tier) for tier in TIERS}
+    peak = {tier: max(series[tier].values, default=None) for tier in TIERS}
+    if type(exact := log.number("device_peak")) is int:
+        peak["device"] = max(exact, peak["device"] or 0)
+    if not peak["device"] and len(series["device"].times) < len(log.columns[0]):
+        peak["device"] = None  # the driver could tell only while the GPU was empty
+    ended, status = log.number("ended"), log.number("status")
+    last_seen = ended or log.started + max(log.columns[0], default=0)
+    if ended is None:
+        state = "running" if now - last_seen < _SILENT_SECONDS else "silent"
+    else:
+        state = {None: "ended", 0: "finished"}.get(status) or ("killed", "failed")[status > 0]
+    share = {tier: log.number("share", tier) for tier in TIERS}
+    rooms = {tier: log.series(_ROOM[tier]) for tier in TIERS}
+    growth = {tier: _growth(series[tier], rooms[tier]) for tier in TIERS}
+    full = (tier for tier in TIERS if _is_nearly_full(rooms[tier], share[tier]))
+    return Rank(
+        *log[:5],
+        log.gpu("uuid", str),
+        log.gpu("index", int),
+        log.started,
+        last_seen,
+        state,
+        status,
+        log.text("error"),
+        log.facts.get("is_echo") is True,
+        log.text("ran_out") if log.text("ran_out") in TIERS else "",
+        log.number("asked"),
+        peak,
+        share,
+        {tier: found for tier, found in growth.items() if found},
+        next(full, ""),
+        log.text("cgroup"),
+        list(_kills(log, last_seen)),
+        series if keeps_series else {},
+    )
+
+
+def _growth(own: Series, room: Series) -> Growth | None:
+    if not (rate := steady_rate(*own)):
+        return None
+    if not room.times:
+        return Growth(rate, None)
+    # The ranks that share the pool may be growing too.
+    start = bisect_left(room.times, room.times[-1] * 3 / 4 - 1)
+    span = room.times[-1] - room.times[start]
+    fall = (room.values[start] - room.values[-1]) / span if span > 0 else 0
+    return Growth(rate, min(room.values[-2:]) / (fall if fall > 1.5 * rate else rate))
+
+
+def _is_nearly_full(room: Series, share: int | None) -> bool:
+    """Within a twentieth of a share, or within what the last step took."""
+    last = room.values[-4:]
+    if not last or not share:
+        return False
+    lowest = last.index(min(last))
+    return last[lowest] <= max(share // 20, last[lowest - 1] - last[lowest] if lowest else 0)
+
+
+def _kills(log: RankLog, last_seen: float) -> Iterator[float]:
+    times, counts = log.series("kills")
+    before, after = log.number("earlier_kills"), log.number("kills")
+    if before is None or max(counts, default=before) == before == (after or before):
+        return
+    moments = [log.started + time for time in times]
+    for moment, count in zip([*moments, last_seen], [*counts, after or 0], strict=True):
+        yield from [moment] * int(min(count - before, 1000))
+        before = max(before, count)
+
+
+def by_job(ranks: Iterable[Rank]) -> list[list[Rank]]:
+    """Oldest first. Where a launcher has used a name again, a rank that repeats starts a job."""
+    jobs: list[dict[int, Rank]] = []
+    latest: dict[str, dict[int, Rank]] = {}
+    uses: dict[str, int] = defaultdict(int)
+    for each in sorted(ranks, key=lambda each: each.started):
+        key = each.job
+        if key not in latest or each.rank in latest[key]:
+            jobs.append({})
+            latest[key], uses[key] = jobs[-1], uses[key] + 1
+        latest[key][each.rank] = each
+        each.job = key if uses[key] == 1 else f"{key}.{uses[key]}"
+    whole = [[job[rank] for rank in sorted(job)] for job in jobs]
+    for job in whole:
+        _blame_the_kernel(job)
+    return whole
+
+
+def _blame_the_kernel(job: Sequence[Rank]) -> None:
+    """A cgroup counts its kills but names nobody. A launcher ends the others after the victim."""
+    groups: dict[tuple[str, str], list[Rank]] = defaultdict(list)
+    for each in job:
+        groups[each.host, each.cgroup].append(each)
+    for members in groups.values():
+        kills = max((each.kills for each in members), key=len)
+        # A shell passes on its child's death as 128 and the signal.
+        suspects = [
+            each
+            for each in members
+            if each.has_stopped_badly
+            and not each.error
+            and each.status in (None, -_SIGKILL, 128 + _SIGKILL)
+        ]
+        suspects.sort(key=lambda each: each.last_seen)
+        for moment in kills:
+            near = (s for s in suspects if -2 < s.last_seen - moment < _DYING_SECONDS)
+            if victim := next(near, None):
+                suspects.remove(victim)
+                victim.ran_out, victim.state = "host", "killed"
+
+
+def first_to_stop(job: Sequence[Rank]) -> list[Rank]:
+    """The ranks whose end wasn't the answer to another's, as far as the logs show."""
+    stopped = [each for each in job if each.has_stopped_badly]
+    stopped.sort(key=lambda each: (each.is_echo, each.last_seen))
+    causes = [each for each in stopped if each.ran_out or (each.error and not each.is_echo)]
+    if causes and causes[0].last_seen - stopped[0].last_seen < 1:
+        return [each for each in causes if each.last_seen - causes[0].last_seen < 1]
+    # A log with no last line is known only to the sample.
+    slack = 0.5 if stopped and stopped[0].state == "silent" else 0.0002
+    return [each for each in stopped if 0 <= each.last_seen - stopped[0].last_seen <= slack]

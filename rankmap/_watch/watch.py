@@ -1,0 +1,168 @@
+"""Turning one rank's error into a report and the end of the job."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from types import TracebackType
+from typing import Any, TypeVar
+
+from rankmap import _machine, _ranks
+from rankmap._batching.oom import is_oom
+from rankmap._binding import binding
+from rankmap._core.errors import RankFailedError
+from rankmap._core.records import Assignment
+from rankmap._ranks import Comm, job
+from rankmap._watch import ending, failure, place
+from rankmap._watch.log import Log
+
+_T = TypeVar("_T")
+_REPORTED = "_rankmap_has_reported"
+
+
+def watch(
+    comm: Comm = None, *, log: str | os.PathLike[str] | None = None
+) -> AbstractContextManager[None, None]:
+    """Report an error that leaves a `with` block on any rank, and end the whole job.
+
+    The report names the rank, the host and the GPU. If memory ran out, it says who held what, and
+    the likely cure. Entering and leaving the block send no message.
+
+    Args:
+        comm: An mpi4py communicator or a torch process group. With None, or in a job of one rank,
+            the error is reported and raised again.
+        log: A folder in which to log this rank's memory, for `rankmap report`.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError: `comm` is no communicator, or `log` is no path.
+
+    Example:
+        >>> with rankmap.watch(comm):
+        ...     rows = rankmap.split(1000, "1MiB", comm)
+    """
+    if log is not None and not isinstance(log, str | bytes | os.PathLike):
+        raise TypeError(f"log is {log!r}; it must be the path of a folder.")
+    team = _ranks.team_of(comm)
+    uses_torch = team.has_comm and not team.uses_mpi
+    return _Watch(
+        comm if team.uses_mpi else None, uses_torch, None if log is None else os.fsdecode(log)
+    )
+
+
+class _Watch:
+    def __init__(self, comm: Any, uses_torch: bool, folder: str | None) -> None:
+        self._comm, self._uses_torch, self._folder = comm, uses_torch, folder
+        self._log: Log | None = None
+        self._alarm: ending.Alarm | None = None
+
+    def __enter__(self) -> None:
+        self._pid, self._machine = os.getpid(), _machine.current()
+        self._place = place.look(self._machine)
+        if self._folder is not None:
+            self._log = Log(self._folder, self._place, self._machine.simulated)
+        if self._uses_torch and job.torchs_size() > 1:
+            self._alarm = ending.Alarm()
+        binding.followers.append(self._follow)
+
+    def _follow(self, machine: object, mine: Assignment) -> None:
+        if machine is self._machine and os.getpid() == self._pid:
+            self._place = place.look(self._machine, mine)
+            if self._log:
+                self._log.move(self._place)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        binding.followers.remove(self._follow)
+        if os.getpid() != self._pid:  # a forked child is no rank
+            return
+        if self._alarm:
+            self._alarm.stop()
+        if error is None or not (status := _status_for(error)):
+            if self._log:
+                self._log.close({"status": 0})
+            return
+        world = self._world()
+        if not (world or self._alarm):
+            if text := self._report(error, status, ""):
+                with suppress(Exception):
+                    sys.stderr.write(text)
+                    sys.stderr.flush()
+            return
+        try:
+            ending.die_within(4.5)
+            _in_a_thread(ending.flush, 0.3)
+            if isinstance(error, RankFailedError):
+                time.sleep(2)  # the rank at fault has more to say, and ends this one
+            ending.print_whole(self._report(error, status, " Ending the job."))
+        finally:
+            ending.end_the_job(status, self._alarm, world)
+
+    def _world(self) -> Any:
+        """The communicator to abort, if the job has other ranks."""
+        if self._comm is None and not self._uses_torch:
+            return None
+        mpi = sys.modules.get("mpi4py.MPI")
+        is_live = self._comm is not None and job.is_running(mpi) and self._comm
+        return ending.running_mpi() or (self._comm if is_live and self._comm.size > 1 else None)
+
+    def _report(self, error: BaseException, status: int, outcome: str) -> str:
+        """Also closes the log. A driver or a file system that hangs costs only its own part."""
+        ran_out, rank, ranks = is_oom(error), 0, 1
+        with suppress(Exception):
+            rank, ranks = job.place()
+        facts: dict[str, Any] = {"status": status, "error": type(error).__name__}
+        facts["is_echo"] = isinstance(error, RankFailedError)
+        lines = [failure.headline(error, self._place, rank, ranks, ran_out) + outcome]
+        lines += failure.trace(error)
+        peak = _in_a_thread(self._log.stop, 0.7) if self._log else None
+        if ran_out:
+            facts["ran_out"] = failure.tier_of(error, self._place)
+            facts["asked"] = failure.asked_for(error) or None
+            found = _in_a_thread(
+                lambda: failure.diagnose(error, self._machine, self._place, peak), 1
+            )
+            lines += found.lines if found else ["  Its memory couldn't be read in time."]
+            facts |= found.facts if found else {}
+        if log := self._log:
+            _in_a_thread(lambda: log.close(facts), 0.4)
+        was_reported = vars(error).get(_REPORTED)  # by a watch inside this one
+        vars(error)[_REPORTED] = True
+        if was_reported or (isinstance(error, SystemExit) and not outcome):
+            return f"{lines[0]}\n" if outcome else ""
+        return "\n".join(lines) + "\n"
+
+
+def _status_for(error: BaseException) -> int:
+    """0 for a clean exit."""
+    if isinstance(error, GeneratorExit):
+        return 0
+    if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
+        return (error.code % 256 or 1) if error.code else 0
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _in_a_thread(function: Callable[[], _T], seconds: float) -> _T | None:
+    """None if it fails or takes longer."""
+    results: list[_T] = []
+
+    def run() -> None:
+        with suppress(Exception):
+            results.append(function())
+
+    thread = threading.Thread(target=run, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # no memory is left for its stack
+        run()
+    else:
+        thread.join(seconds)
+    return results[0] if results else None

@@ -1,0 +1,205 @@
+"""Logs of real processes."""
+
+import json
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rankmap._watch import logfile, reading
+from tests.cluster import on_nodes
+from tests.driver.hardware import GIB, MIB, AmdGpu, Card, cgroup_files, uuid_of
+
+EXEC = [sys.executable, "-m", "rankmap", "exec", "--log", "logs", "--"]
+ALLOCATE = """
+    import ctypes, signal, time
+    def take(nbytes):
+        block, driver = ctypes.c_void_p(), ctypes.CDLL("libcuda.so.1")
+        assert not driver.cudaMalloc(ctypes.byref(block), ctypes.c_size_t(nbytes))
+"""
+
+
+def samplers(cluster):
+    every = psutil.process_iter(["cmdline"])
+    return [
+        each for each in every if f"{cluster.folder}/logs" in "".join(each.info["cmdline"] or ())
+    ]
+
+
+@pytest.mark.slow
+def test_a_c_program_that_fills_its_gpu(cluster):
+    sources = Path(__file__).with_name("grow.c"), cluster.libraries / "cuda/libcuda.so.1"
+    assert cluster.command(os.environ.get("CC", "cc"), *sources, "-o", "grow").returncode == 0
+    assert cluster.nvidia(1).command(*EXEC, "sh", "-c", "./grow; exit $?").returncode == 3
+    document, text = cluster.logs()
+    (rank,) = document["ranks"]
+    assert (rank["uuid"], rank["peak"]["device"]) == (uuid_of(0), 7 * GIB + 500 * MIB)
+    assert "Memory may have run out: rank 0" in text
+    assert len(cluster.log("cuInit")) == len(cluster.log("context")) == 1
+
+
+@pytest.mark.any_mpi
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_rank_that_the_kernel_kills(cluster, version):
+    name = "memory/job/memory.oom_control" if version == 1 else "job/memory.events"
+    cluster.files(cgroup_files(version, "job", {"job": (8, 7)}))
+    cluster.files({f"/sys/fs/cgroup/{name}": "oom_kill 2"})
+    code = f"""
+    rankmap.bind(comm)
+    take((1 + rank) * GIB)
+    bytes(1).join([bytes(200 * MIB)] * 2)  # gone again before the next sample
+    time.sleep(1.5)
+    comm.Barrier()
+    if rank == 1:
+        with open("root/sys/fs/cgroup/{name}", "w") as file:
+            file.write("oom_kill 3")
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(60)
+    """
+    launcher = cluster.mpi.mpirun
+    program = cluster.nvidia(3).script(
+        ALLOCATE + code,
+        "from mpi4py import MPI\ncomm = MPI.COMM_WORLD\nrank = comm.rank\nassert comm.size == 3\n",
+    )
+    assert cluster.command(
+        *EXEC, sys.executable, program, ranks=3, launcher=launcher, timeout=50
+    ).returncode
+    document, text = cluster.logs()
+    assert [job["stopped_first"] for job in document["jobs"]] == [[1]]
+    assert [each["out_of_memory"] for each in document["ranks"]] == [False, True, False]
+    assert [each["peak"]["device"] // MIB for each in document["ranks"]] == [1524, 2548, 3572]
+    assert min(each["peak"]["host"] for each in document["ranks"]) > 400 * MIB
+    assert "Out of host memory: the kernel killed rank 1" in text
+    log = reading.read(cluster.folder / "logs", min(os.listdir(cluster.folder / "logs")))
+    assert set(log.series("cgroup").values) == {7 * GIB}
+
+
+def test_a_kill_that_is_not_the_kernels_and_what_passes_through(cluster):
+    script = 'cat; echo "$$ $(cat /proc/$$/task/$$/children)" >&2; kill -KILL $$'
+    done = cluster.nvidia(1).command(*EXEC, "sh", "-c", script, input="in", env={"A": "secret"})
+    assert (done.returncode, done.stdout) == (-signal.SIGKILL, "in")
+    assert len(done.stderr.split()) == 2  # its only child is the one that lists them
+    psutil.wait_procs(samplers(cluster), timeout=1)
+    assert [each for each in samplers(cluster) if each.status() != "zombie"] == []
+    document, text = cluster.logs()
+    assert [each["out_of_memory"] for each in document["ranks"]] == [False]
+    assert "No sign that memory ran out." in text
+    (path,) = (cluster.folder / "logs").iterdir()
+    assert "secret" not in path.read_text()
+    assert "kill -KILL" not in path.read_text()
+
+
+@pytest.mark.slow
+def test_a_slow_leak_on_one_rank_of_four_shows_during_the_run(cluster):
+    code = """
+    with rankmap.watch(comm, log="logs"):
+        rankmap.bind(comm, policy="block")
+        take(GIB)
+        start = time.monotonic()
+        for step in range(1, 200):
+            take(20 * MIB) if rank == 2 else None
+            time.sleep(max(0, start + step / 5 - time.monotonic()))
+            if os.path.exists("enough"):
+                break
+            if step == 45:
+                open("ready", "w").close()
+    report(rank)
+    """
+    job = ThreadPoolExecutor().submit(cluster.nvidia(2).job, 4, ALLOCATE + code)
+    while not (job.done() or (cluster.folder / "ready").exists()):
+        time.sleep(0.1)
+    document, text = cluster.logs()
+    (cluster.folder / "enough").touch()
+    assert job.result() == [0, 1, 2, 3]
+    assert [each["uuid"] for each in document["ranks"]] == [uuid_of(n // 2) for n in range(4)]
+    assert [list(each["growth"]) for each in document["ranks"]] == [[], [], ["device"], []]
+    growth = document["ranks"][2]["growth"]["device"]
+    assert growth["bytes_per_second"] == pytest.approx(100 * MIB, rel=0.2)
+    assert growth["seconds_left"] == pytest.approx((8192 - 2 * 1524 - 900) / 100, rel=0.25)
+    assert "Still running: ranks 0, 1, 2, 3" in text or "Still running: ranks 0-3" in text
+    assert "Every rank finished." in cluster.logs()[1]
+
+
+@pytest.mark.parametrize("processes", ["hosts", "none", "no_bytes", "unsupported"])
+def test_where_the_driver_cannot_tell_a_process_s_own_use(cluster, processes):
+    code = """
+    with rankmap.watch(log="logs"):
+        time.sleep(0.3)
+        rankmap.bind()
+        take(GIB)
+    report(0)
+    """
+    cluster.nvidia(1, processes=processes).python(ALLOCATE + code)
+    document, text = cluster.logs()
+    assert document["ranks"][0]["peak"]["device"] is None
+    assert "The driver didn't tell the own use of rank 0" in text
+    log = reading.read(cluster.folder / "logs", *os.listdir(cluster.folder / "logs"))
+    assert max(log.series("gpu_used").values) == 1524 * MIB
+
+
+def test_amds_own_use(cluster):
+    cluster.amd(AmdGpu(1, 0x10, used=3 * GIB))
+    cluster.files({"/sys/class/kfd/kfd/topology/nodes/2/gpu_id": 4711})
+    code = """
+        os.makedirs(folder := f"root/sys/class/kfd/kfd/proc/{os.getpid()}")
+        with open(f"{folder}/vram_4711", "w") as file:
+            file.write(f"{2 * GIB}\\n")
+        with rankmap.watch(log="logs"):
+            report(0)
+    """
+    cluster.python(code)
+    (rank,) = cluster.logs()[0]["ranks"]
+    assert (rank["peak"]["device"], rank["share"]["device"]) == (2 * GIB, 63 * GIB)
+
+
+def test_no_context_is_opened_even_where_only_one_could_read_the_memory(cluster):
+    assert cluster.nvidia(1, libraries=["cuda"]).command(*EXEC, "sleep", "1").returncode == 0
+    assert cluster.log("context") == []
+    assert cluster.logs()[0]["ranks"][0]["peak"]["host"] > 0
+
+
+def test_jobs_in_one_folder_at_once_and_in_turn(cluster):
+    cluster.nvidia(Card(), nodes=2)
+
+    def run(_):
+        return cluster.command(*EXEC, "sleep", "0.5", ranks=2, launcher=on_nodes(2, 1)).returncode
+
+    assert list(ThreadPoolExecutor().map(run, range(2))) == [0, 0]
+    script = 'for n in 1 2; do "$@" true; done'
+    assert cluster.command("sh", "-c", script, "sh", *EXEC, ranks=1).returncode == 0
+    document, text = cluster.logs()
+    assert [each["rank"] for each in document["ranks"]] == [0, 1, 0, 1, 0, 0]
+    assert len({each["job"] for each in document["ranks"]}) == text.count("Job ") == 4
+
+
+@pytest.mark.parametrize("fault", ["a file", "full at once", "full later"])
+def test_a_folder_that_fails_gives_one_warning_and_no_harm(cluster, fault):
+    if fault == "a file":
+        (cluster.folder / "logs").touch()
+    limit = ["prlimit", f"--fsize={ {'full at once': 0, 'full later': 400}.get(fault, 1 << 20) }"]
+    done = cluster.command(*limit, *EXEC, "sh", "-c", "sleep 2; echo done", ranks=2)
+    assert (done.returncode, done.stdout) == (0, "done\ndone\n")
+    assert done.stderr.count("\n") == done.stderr.count("warning: can't log to") == 1
+
+
+def test_a_log_stays_short_and_keeps_its_peaks(tmp_path):
+    facts = {"job": "a", "rank": 0, "ranks": 1, "started": 0}
+    path = Path(logfile.create(str(tmp_path), facts))
+    writer, largest = logfile.Writer(str(path), facts), 0
+    writer.note({"host": "n01"})
+    for step in range(30_000):
+        spike = (step == 777) * GIB
+        writer.add(logfile.Sample(step / 2, GIB + spike, None, GIB - spike, step, GIB, None, 0))
+        largest = max(largest, path.stat().st_size)
+    log = reading.read(tmp_path, *os.listdir(tmp_path))
+    times, values = log.series("device")
+    assert largest < 64 << 10
+    assert (max(values), min(log.series("gpu_free").values), log.host) == (2 * GIB, 0, "n01")
+    assert times[values.index(2 * GIB)] == pytest.approx(777 / 2, abs=15_000 / 60)
+    assert list(times[-60:]) == [step / 2 for step in range(29_940, 30_000)]
+    assert json.loads(path.read_text().partition("\n")[0])["version"] == 1

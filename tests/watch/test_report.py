@@ -1,0 +1,113 @@
+"""`rankmap report` on generated and damaged logs."""
+
+import json
+import os
+import random
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankmap._cli import main
+from rankmap._rules.growth import steady_rate
+from tests.cluster import ROOT
+from tests.driver.hardware import GIB, MIB
+from tests.logs import START, write_job, write_log
+
+SAMPLES = [[n / 2, n * MIB, GIB, 70 * GIB, GIB, 50 * GIB, None, 0] for n in range(4)]
+
+
+def report(capsys, folder, *options, status=0):
+    assert main(["report", str(folder), *map(str, options)]) == status
+    printed = capsys.readouterr()
+    return json.loads(printed.out) if "--json" in options else printed.out + printed.err
+
+
+def test_a_log_of_format_1_still_opens(capsys):
+    document = report(capsys, ROOT / "tests/data/log-v1", "--json")
+    assert [(each["state"], each["ran_out_of"]) for each in document["ranks"]] == [
+        ("killed", None),
+        ("failed", "device"),
+    ]
+    assert [each["peak"]["device"] // MIB for each in document["ranks"]] == [1524, 2548]
+    assert document["jobs"][0]["stopped_first"] == [1]
+
+
+@pytest.mark.parametrize("ranks", [4, 512])
+def test_one_screen_and_a_picture_at_any_size(capsys, tmp_path, ranks):
+    leaker = write_job(tmp_path / "logs", ranks)
+    text = report(capsys, tmp_path / "logs", "--plot", tmp_path / "memory.svg")
+    assert len(text.splitlines()) <= 20
+    assert max(map(len, text.splitlines())) <= 120
+    who = f"rank {leaker} on n{leaker // 8:03}"
+    assert f"Stopped first: {who}, after 5.0 h (out of memory)." in text
+    assert f"Out of device memory: {who}, asking for 4.0 GiB." in text
+    assert re.findall("Steady growth of (.*?);", text) == [f"device memory: {who}"]
+    named = re.findall(r">(rank \d+ on [^<]*)<", (tmp_path / "memory.svg").read_text())
+    assert set(named) == {f"{who}, out of memory", "rank 0 on n000"}  # 0 has more host memory
+
+
+def test_a_file_cut_at_any_byte_is_read_up_to_the_cut(capsys, tmp_path):
+    path = write_log(tmp_path, 0, 1, SAMPLES, {"ended": START + 2, "status": 0})
+    whole = path.read_bytes()
+    for length in range(whole.index(b"\n"), len(whole) + 1):
+        path.write_bytes(whole[:length])
+        rows = min(4, whole[:length].count(b"\n") - 1)
+        (rank,) = report(capsys, tmp_path, "--json")["ranks"]
+        assert rank["peak"]["device"] == ((rows - 1) * MIB if rows > 0 else None)
+        assert rank["state"] == ("finished" if length == len(whole) else "silent")
+
+
+def test_other_files_are_named_and_skipped(capsys, tmp_path):
+    write_log(tmp_path, 0, 3, SAMPLES, host="[red]\x1b[2J")
+    newer = write_log(tmp_path, 1, 3, SAMPLES, version=2)
+    (tmp_path / "notes\x1b.txt").write_bytes(b"\xff" * 10)
+    (tmp_path / "deep").write_text("[" * 100_000)
+    os.mkfifo(tmp_path / "pipe")
+    text = report(capsys, tmp_path)
+    assert f"Skipped {newer.name}: its format is version 2, which needs a newer rankmap." in text
+    assert "Skipped deep, notes\\x1b.txt: it is not a rankmap log." in text
+    assert "Skipped pipe: it is not a file." in text
+    assert "on [red]\\x1b[2J" in text
+    assert "No log from ranks 1, 2." in text
+
+
+JUNK = st.sampled_from([None, True, -1, 1.5, 1e300, float("nan"), 10**400, "x", [], {}, [[]], [{}]])
+KEYS = "job rank ranks host started gpus share ended status kills earlier_kills asked device_peak"
+
+
+@given(st.dictionaries(st.sampled_from(KEYS.split()), JUNK), st.integers(0, 7), JUNK)
+def test_no_value_in_a_file_breaks_the_reader(tmp_path_factory, notes, column, junk):
+    folder = tmp_path_factory.mktemp("logs")
+    row = [*SAMPLES[-1][:column], junk, *SAMPLES[-1][column + 1 :]]
+    write_log(folder, 0, 2, SAMPLES)
+    write_log(folder, 1, 2, [*SAMPLES, row], notes)
+    assert main(["report", str(folder)]) == main(["report", str(folder), "--json"]) == 0
+
+
+def test_wrong_calls(capsys, tmp_path):
+    assert "has no log" in report(capsys, tmp_path, status=1)
+    assert "No such file" in report(capsys, tmp_path / "absent", status=2)
+    assert "must end in .svg or .png" in report(capsys, tmp_path, "--plot", "a.pdf", status=2)
+    write_log(tmp_path, 0, 1, [])
+    assert "can't write" in report(capsys, tmp_path, "--plot", tmp_path / "no/a.png", status=2)
+
+
+@pytest.mark.parametrize(
+    ("mib", "rate"),
+    [
+        (lambda t: 1000 + 2 * t, 2),
+        (lambda t: 1000 + 2 * t + t % 20 * 50, 2),
+        (lambda t: 1000 + t // 50 * 100, 2),
+        (lambda t: 1000 + max(0, t - 700) * 5, 5),
+        (lambda t: 1000 + min(t, 200) * 20, None),
+        (lambda t: 1000 + (t > 600) * 4000, None),
+        (lambda t: 1000 + t % 100 * 50, None),
+        (lambda t: 1000 + random.Random(t).randrange(500), None),
+    ],
+    ids=["line", "sawtooth", "steps", "late", "warm-up", "one step", "cycles", "noise"],
+)
+def test_steady_growth(mib, rate):
+    found = steady_rate(range(1000), [mib(t) * MIB for t in range(1000)])
+    assert found == (rate and pytest.approx(rate * MIB, rel=0.15))
