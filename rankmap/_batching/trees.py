@@ -89,9 +89,9 @@ def snapshot(result: Any, given: Sequence[Any], keeps_classes: bool = False) -> 
             with suppress(TypeError, AttributeError, NotImplementedError):
                 if isinstance(value, tuple):
                     return _tuple_like(value, list(new.values()))
-                twin = mapping_like(value, new)
+                like = mapping_like(value, new)
                 return (
-                    twin if type(twin) is type(value) or not (is_item or keeps_classes) else value
+                    like if type(like) is type(value) or not (is_item or keeps_classes) else value
                 )
             return value
         if not (library := _frameworks.owner_of(value)):
