@@ -4,10 +4,12 @@ import warnings
 from typing import Literal
 
 from rankmap import _binding, _budget, _machine, _ranks
+from rankmap._binding import needs
 from rankmap._binding.binding import Binding, followers, too_late_to_isolate
 from rankmap._binding.foresight import refuse_what_would_fail
-from rankmap._binding.planning import plan_own_part
-from rankmap._core.errors import whole_number
+from rankmap._binding.planning import plan_own_part, with_its_cores
+from rankmap._binding.tenants import BIND
+from rankmap._core.errors import byte_count, whole_number
 from rankmap._core.records import Assignment, GpuCount, Launch
 from rankmap._device import Device, assignment_of, insist_on_gpu, visible_ordinal
 from rankmap._machine.machine import Machine
@@ -15,6 +17,7 @@ from rankmap._ranks import Comm, job
 from rankmap._ranks.signals import collective
 from rankmap._ranks.team import Team
 from rankmap._rules import policies
+from rankmap._rules.policies import FREEST
 
 
 class _Default(str):
@@ -35,6 +38,8 @@ def bind(
     pin_cpus: bool = False,
     require_gpu: bool = False,
     gpus: int | Literal["all"] = 1,
+    need: int | str | None = None,
+    wait: float = 0,
 ) -> Device:
     """Make this rank's GPU current in the calling thread, and return it. Collective.
 
@@ -45,20 +50,24 @@ def bind(
         comm: The ranks that bind together: an mpi4py communicator or a torch process group. With
             None no message is sent, so it works before MPI_Init.
         device: Bind to this, whatever the policy says.
-        policy: How a node's ranks get its GPUs: "cyclic", "block", "nearest" or "topology". The
-            last also pins each rank to cores near its GPU, in place of the launcher's pinning.
+        policy: How a node's ranks get its GPUs: "cyclic", "block", "nearest", "topology" or
+            "freest". "topology" also pins each rank to cores near its GPU, in place of the
+            launcher's pinning. "freest" claims the GPU with the most room, counting other jobs.
         isolate: Hide the other GPUs from this process and its children.
         limit_memory: Cap each imported framework at this rank's share.
         pin_cpus: Pin the process to its part of the cores near the GPU.
         require_gpu: Raise where the answer would be the CPU.
         gpus: How many GPUs this rank takes: 0, 1, more, or "all" to divide the node's among its
             ranks. Ranks may differ in this only with a `comm`.
+        need: Device memory to claim on each of this rank's GPUs, such as "20GiB".
+        wait: The seconds to wait for that much room.
 
     Returns:
         The device that this rank is now on: the first of `own_devices()`, or the CPU.
 
     Raises:
         BindError: The GPU can't be opened, a framework can't follow, or `isolate` comes too late.
+        DoesNotFitError: Some rank's `need` isn't there in time. No rank then keeps its claim.
         NoDeviceError: The mask is wrong, or there are fewer GPUs than are required.
         LauncherError: This rank's place on its node is unknown.
         RankFailedError: Another rank failed.
@@ -73,11 +82,14 @@ def bind(
         with team.call("bind"):
             _check_policy(policy, team)
             wanted = _count_of(gpus, device)
+            need = None if need is None else byte_count("need", need)
+            wait = needs.seconds("wait", wait)
             machine, launch = _machine.current(), job.locate(team)
             options = frozenset(name for name in asked if asked[name])
             binding, to_apply = _decide(team, machine, launch, device, policy, options, wanted)
             if require_gpu and not binding.assignment.abstains:
                 insist_on_gpu(binding.assignment)
+            _make_room(team, machine, launch, binding, policy, need, wait, to_apply)
             bound = _apply(team, machine, launch, binding, to_apply)
     except BaseException as error:
         if binding:
@@ -89,8 +101,8 @@ def bind(
 
 
 def _check_policy(policy: str, team: Team) -> None:
-    if policy not in policies.POLICIES:
-        raise ValueError(f"policy is {policy!r}; it must be one of {', '.join(policies.POLICIES)}.")
+    if policy not in (known := (*policies.POLICIES, FREEST)):
+        raise ValueError(f"policy is {policy!r}; it must be one of {', '.join(known)}.")
     if policy == "nearest" and not team.has_comm:
         raise ValueError("The nearest policy compares the ranks' cores, so it needs comm.")
     team.require_same(policy=str(policy))
@@ -126,7 +138,8 @@ def _decide(
     if fixed is None and (handed := _binding.handed_down(machine, launch)):
         is_as_asked = gpus != 1 and gpus in ("all", len(handed.gpus))
         # Planning again from what a plan has left would only take some of it away.
-        stands = policy is _CYCLIC or handed.further or (policy == "topology" and handed.is_placed)
+        stands = policy is _CYCLIC or (policy == "topology" and handed.is_placed)
+        stands = stands or (bool(handed.further) and policy != FREEST)
         fixed = handed if is_as_asked or (gpus == 1 and stands) else None
     if fixed:
         fixed = fixed._replace(cores=frozenset())
@@ -137,6 +150,29 @@ def _decide(
     binding = Binding(machine, mine, "" if fixed else policy, options, gpus)
     pins_anew = policy == "topology" and not (fixed and fixed.is_placed and named is None)
     return binding, options | {"pin_cpus"} if pins_anew else options
+
+
+def _make_room(
+    team: Team,
+    machine: Machine,
+    launch: Launch,
+    binding: Binding,
+    policy: str,
+    need: int | None,
+    wait: float,
+    options: frozenset[str],
+) -> None:
+    mine = binding.assignment
+    chooses = binding.policy == FREEST and not binding.is_renewal and mine.gpu is not None
+    if need is not None and need <= binding.need:
+        need = None  # it has that already, and may have spent it
+    if team.on_any_rank(need is not None or chooses)[0]:
+        ask = needs.Ask(mine, need, chooses, wait)
+        mine = needs.secure(team, machine, launch, ask, BIND, binding.changes)
+        binding.need = max(binding.need, need or 0)
+    if policy == FREEST:
+        mine = with_its_cores(team, machine, launch, mine, "pin_cpus" in options)
+    binding.assignment = mine
 
 
 def _apply(

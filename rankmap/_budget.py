@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any, SupportsIndex
 
 from rankmap import _binding, _machine, _ranks
+from rankmap._binding.tenants import Tenants
 from rankmap._core.errors import public, whole_number
 from rankmap._core.records import MOST_BYTES, Assignment, Frozen, Launch, Pool, Reading
 from rankmap._device import Device, assignment_of
@@ -132,7 +133,7 @@ def nbytes_avail_mapper(
 ) -> Budget:
     """Return this rank's share of its device, its host and its scratch folder. Collective.
 
-    Every rank can allocate its whole share at once.
+    Every rank can allocate its whole share at once. Other processes' claims are taken off.
 
     Args:
         comm: The ranks that ask together: an mpi4py communicator or a torch process group. Ranks on
@@ -190,14 +191,22 @@ def agree_on_shares(
     disk: Reading | None = None,
 ) -> Shares:
     """Read this rank's pools and divide them with its neighbours. Use inside `team.call`."""
-    own, skipped = pools.memory_pools(machine, mine.gpu)
+    claims = machine.claims() if mine.gpu else ()
+    tenants = Tenants(machine, claims, launch) if claims else None
+    if tenants:
+        own, skipped, further = tenants.steadily(mine.gpus, lambda: _pools_of(machine, mine))
+        own, *further = (
+            [tenants.added_to(gpu, pool) for pool in drawn_on]
+            for gpu, drawn_on in zip(mine.gpus, [own, *further], strict=True)
+        )
+    else:
+        own, skipped, further = _pools_of(machine, mine)
     if disk:
         own.append(pools.disk_pool(disk))
     local_rank = -1 if launch.local_rank is None else launch.local_rank
-    numbers, further = [local_rank, *sharing.pack(own)], []
-    for gpu, _ in mine.further:
-        further.append(pools.further_pools(machine, gpu))
-        numbers += sharing.pack(further[-1])
+    numbers = [local_rank, *sharing.pack(own)]
+    for drawn_on in further:
+        numbers += sharing.pack(drawn_on)
     rows = team.neighbours(numbers)
     present = [row[0] for row in rows]
     if team.within_world:
@@ -205,14 +214,21 @@ def agree_on_shares(
     totals = sharing.tally([row[1:] for row in rows])
 
     on_gpu, on_node = {}, policies.absent_on_node(launch, present)
+    placed = [*present, *tenants.ranks()] if tenants else present
     for each, drawn_on in zip(mine.one_by_one() if on_node else (), [own, *further], strict=False):
         for key, spans in ((pool.key, pool.spans) for pool in drawn_on if pool.scope == "gpu"):
             readers = totals[sharing.fingerprint(key)][2]
-            on_gpu[key] = unseen_sharers(machine, launch, each, present, readers, spans)
+            on_gpu[key] = unseen_sharers(machine, launch, each, placed, readers, spans)
     absent = sharing.Absent(on_gpu, on_node, max(launch.job_size, team.size))
     unified = pools.is_unified(mine.gpu)
     shares = sharing.divide_pools(own, totals, absent, unified, reserve or {}, skipped)
     return sharing.with_further(shares, further, totals, absent) if further else shares
+
+
+def _pools_of(machine: Machine, mine: Assignment) -> tuple[list[Pool], list[str], list[list[Pool]]]:
+    """A rank's pools, the limits that couldn't be read, and the pools of its other GPUs."""
+    own, skipped = pools.memory_pools(machine, mine.gpu)
+    return own, skipped, [pools.further_pools(machine, gpu) for gpu, _ in mine.further]
 
 
 def unseen_sharers(

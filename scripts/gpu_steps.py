@@ -469,6 +469,22 @@ def split(me):
     return f"rank 0 holds {held.nbytes // MIB} of {count} MiB"
 
 
+@step(frameworks=BOTH)
+def claims(me):
+    """Another process's budget, before and after a claim is spent."""
+    ask = sys.executable, "-c", "import rankmap; print(rankmap.nbytes_avail_mapper()['device'])"
+    before = int(output_of(*ask))
+    rankmap.bind(policy="freest", need="2GiB")
+    claimed = int(output_of(*ask))
+    held = me.empty(2048 * MIB)
+    spent = int(output_of(*ask))
+    assert 2048 * MIB <= before - claimed <= 2050 * MIB + CONTEXT, (before, claimed)
+    assert spent <= claimed + 2 * MIB, (claimed, spent)
+    if claimed - spent > held.nbytes // 2:
+        return "the driver doesn't tell a process's own use here, so spent bytes count twice"
+    return f"a claim of 2048 MiB takes {(before - spent) // MIB} MiB off another's budget"
+
+
 def table():
     """Each run of a step, with the modules that it needs and this Python lacks."""
     for name, (_, frameworks, needs, facts) in STEPS.items():

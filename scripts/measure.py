@@ -356,11 +356,37 @@ def logs(machines):
     )
 
 
+def waiting(machines):
+    code = """
+        import subprocess, time
+        need = rankmap.memory().free * 3 // 5
+        start = "import rankmap, time; rankmap.bind; t = time.process_time(); "
+        start += f"rankmap.bind(need={need}, wait=60); "
+        def run(rest):
+            return subprocess.Popen([sys.executable, "-c", start + rest], stdout=subprocess.PIPE)
+        def wait(seconds):
+            child = run(f"print(flush=True); time.sleep({seconds})")
+            child.stdout.readline()
+            waiter = run("print(time.time(), time.process_time() - t)")
+            child.wait()
+            freed = time.time()
+            began, spent = map(float, waiter.communicate()[0].split())
+            return began - freed, spent
+        delays, spent = zip(*map(wait, (1, 1.13, 1.26, 1.39, 21)))
+        report([max(delays), (spent[-1] - spent[0]) / 20])
+    """
+    delay, load = machines.timed().python(code)
+    yield (
+        delay < 1 and load < 0.01,
+        f"a wait ends within {delay:.2f} s, and takes {load:.2%} of a core",
+    )
+
+
 def main():
     measures = start_up, repeat_memory, repeat_budget, traffic, contexts, shares, batches
     measures = {
         measure.__name__: measure
-        for measure in (*measures, autobatch, costs, preview, topology, logs)
+        for measure in (*measures, autobatch, costs, preview, topology, logs, waiting)
     }
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(measures)}")

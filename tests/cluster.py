@@ -141,6 +141,8 @@ class Cluster:
             "LD_PRELOAD": str(libraries / "sysroot/libsysroot.so"),
         }
         self.files(host_files())
+        self.claims = folder / "root/dev/shm"
+        self.claims.mkdir(parents=True)
 
     def files(self, files):
         """Lay files over /proc, /sys and /dev."""

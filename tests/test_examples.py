@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.cluster import ROOT, torchrun
-from tests.driver.hardware import GIB, MIB
+from tests.driver.hardware import GIB, MIB, Card
 
 EXAMPLES = ROOT / "examples"
 
@@ -89,3 +89,11 @@ def test_the_size_that_is_found_trains_when_one_rank_runs_out(cluster):
     first, second = cluster.job(2, code, timeout=120)
     assert first == second
     assert (665 <= first[0] <= 700, first[1:]) == (True, [20, True])
+
+
+@pytest.mark.any_mpi
+def test_an_ensembles_workers_spread_over_the_gpus(cluster):
+    command = [sys.executable, "-m", "mpi4py.futures", EXAMPLES / "ensemble.py", "--members", 200]
+    printed = output(cluster.nvidia(Card(used=7 * GIB), 2).command(*command, ranks=3))
+    assert printed.startswith("200 members: mean squared distance 100\n")
+    assert re.findall(r"on GPU (\d)", printed) == ["1", "2"]

@@ -21,6 +21,7 @@ WITHOUT_TORCH = """
         lambda: rankmap.nbytes_avail_mapper(comm, reserve={{"host": 1}}, scratch="."),
         lambda: rankmap.max_batch_size(trial, comm, start=2, max_size=3),
         simulated_bind,
+        lambda: rankmap.split(10, 8, comm),
         lambda: rankmap.bind(comm, policy="nearest", pin_cpus=True, limit_memory=True),
     ]
     told = [at_random_moments(comm, call, {seed}, 40) for call in calls]
@@ -128,3 +129,27 @@ def test_process_groups_and_models(cluster):
         report([at_every_step(comm, call, 0) for call in calls])
     """
     assert min(cluster.nvidia(1).with_runtime().job(2, code)[0]) >= 20
+
+
+@pytest.mark.slow
+def test_a_claim_is_kept_by_all_ranks_or_by_none(cluster):
+    code = """
+        from tests.faults import InjectedError, at_every_step, at_random_moments
+        from rankmap._machine import claim_files, current
+        machine = current()
+
+        def claim():
+            machine.binding = None
+            for name in list(claim_files._own):
+                os.unlink(f"root/dev/shm/{name}")
+            claim_files._own.clear()
+            try:
+                rankmap.bind(comm, policy="freest", need="1GiB")
+            except (rankmap.RankFailedError, InjectedError):
+                assert not claim_files._own
+                raise
+
+        assert at_random_moments(comm, claim, 0, 40) >= 10
+        report(at_every_step(comm, claim, 0))
+    """
+    assert min(cluster.nvidia(2).job(2, code)) >= 40

@@ -22,7 +22,7 @@ PUBLIC = {
         "memory": "(device=None)",
         "nbytes_avail_mapper": "(comm=None, *, device=None, reserve=None, scratch=None)",
         "bind": "(comm=None, *, device=None, policy='cyclic', isolate=False, limit_memory=False, "
-        "pin_cpus=False, require_gpu=False, gpus=1)",
+        "pin_cpus=False, require_gpu=False, gpus=1, need=None, wait=0)",
         "split": "(count, nbytes_each, comm=None)",
         "watch": "(comm=None, *, log=None)",
         "own_devices": "(comm=None)",
@@ -47,7 +47,8 @@ PUBLIC = {
         "parse_devices": "(spec, comm=None)",
         "size_of": "(model, *, dtype=None, bits=None, model_class=None)",
         "plan_placement": "(model, comm=None, *, devices='auto', dtype=None, bits=None, "
-        "model_class=None, overhead=1.5, cpu_fallback=False, context=None, batch=1)",
+        "model_class=None, overhead=1.5, cpu_fallback=False, context=None, batch=1, "
+        "claim=False)",
         "shard": "(module, comm, plan='auto')",
         "Placement": "device_map devices kwargs max_memory reason",
     },

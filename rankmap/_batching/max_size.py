@@ -100,6 +100,7 @@ def _caps_for_a_search(team: Team, restore: ExitStack, bounded: bool, reserve: i
     if complaint := team.first_complaint(complaint):
         raise DoesNotFitError(complaint)
     is_shared = any(each.sharers["device"] > 1 for each in (shares, *shares.further))
+    is_shared |= any(part.pool.claims for each in (shares, *shares.further) for part in each.pools)
     # On unified memory the kernel may kill before the allocator refuses.
     if mine.gpu and (reserve or is_shared or shares.unified):
         return Caps(machine, mine, [share - reserve for share in shares.of_devices], restore)

@@ -44,10 +44,11 @@ class Binding:
         self.policy = policy  # "" if the device was named
         self.options = options  # the arguments of `bind` that it was made with, by name
         self.gpus = gpus  # as it was asked for
+        self.need = -1  # the most that it has claimed
         self._machine = machine
-        self._changes = ExitStack()
+        self.changes = ExitStack()
         self._capped: frozenset[str] = frozenset()
-        self._has_isolated = self._is_renewal = False
+        self._has_isolated = self.is_renewal = False
 
     @staticmethod
     def in_force(machine: Machine) -> "Binding | None":
@@ -58,12 +59,12 @@ class Binding:
     def renewed(self) -> "Binding":
         """The same again, for a second call. Undoing it takes back only what that call changes."""
         again = Binding(self._machine, self.assignment, self.policy, self.options, self.gpus)
-        again._capped, again._is_renewal = self._capped, True
+        again._capped, again.need, again.is_renewal = self._capped, self.need, True
         return again
 
     def undo(self, error: BaseException) -> None:
         """Take back every change, last first. What can't be is added to the error's text."""
-        self._changes.close()
+        self.changes.close()
         gpu = self.assignment.gpu
         if gpu and self._has_isolated and self._machine.has_started(gpu):
             remark = (
@@ -78,7 +79,7 @@ class Binding:
 
     def pin(self) -> None:
         if self.assignment.cores:
-            self._machine.pin(self.assignment.cores, self._changes)
+            self._machine.pin(self.assignment.cores, self.changes)
 
     def isolate(self, launch: Launch) -> None:
         """Hide the other GPUs."""
@@ -86,13 +87,13 @@ class Binding:
         if mine.gpu:
             if self._machine.has_started(mine.gpu):
                 raise too_late_to_isolate(mine.gpu)
-            self._machine.set_variables(isolation(self._machine, mine, launch), self._changes)
+            self._machine.set_variables(isolation(self._machine, mine, launch), self.changes)
             self._has_isolated = True
             further = tuple((gpu, ordinal) for ordinal, gpu in enumerate(mine.gpus) if ordinal)
             reason = f"{mine.reason}, then isolated"
             self.assignment = mine._replace(ordinal=0, reason=reason, further=further)
         elif mine.abstains:
-            self._machine.set_variables(isolation(self._machine, mine, launch), self._changes)
+            self._machine.set_variables(isolation(self._machine, mine, launch), self.changes)
 
     def check_frameworks(self) -> None:
         if self.assignment.gpu:
@@ -102,7 +103,7 @@ class Binding:
         """Make the GPU current beneath and in every framework, and put this binding in force."""
         machine, gpu, ordinal = self._machine, self.assignment.gpu, self.assignment.ordinal
         if gpu:
-            machine.make_current(gpu, ordinal, self._changes)
+            machine.make_current(gpu, ordinal, self.changes)
             for framework in _frameworks.imported():
                 machine.on_hardware(_use, framework, gpu, ordinal)
         # A CPU that only stands in for hidden GPUs is not kept, since the mask may change.
@@ -113,10 +114,10 @@ class Binding:
         with _creation:
             kept = cast(_InForce, self._machine.binding or _InForce([None]))
             self._machine.binding = kept
-        self._changes.callback(setattr, kept, "own", kept.own)
+        self.changes.callback(setattr, kept, "own", kept.own)
         kept.own, latest = self, kept.latest[0]
-        if latest is None or not self._is_renewal or latest.assignment == self.assignment:
-            self._changes.callback(kept.latest.__setitem__, 0, latest)
+        if latest is None or not self.is_renewal or latest.assignment == self.assignment:
+            self.changes.callback(kept.latest.__setitem__, 0, latest)
             kept.latest[0] = self
         workers.hand_down(_for_a_worker)
 
@@ -142,7 +143,7 @@ class Binding:
                     name = framework.name
                     shortfall.append(f"limit_memory can't cap {name}, which has no limit.")
                     break
-                self._changes.callback(lift)
+                self.changes.callback(lift)
 
 
 def _for_a_worker() -> tuple[Assignment, bool] | None:

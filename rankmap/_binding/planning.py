@@ -7,6 +7,7 @@ from rankmap._machine.machine import Machine
 from rankmap._ranks.team import Team
 from rankmap._rules.launcher_sets import SRUN
 from rankmap._rules.plan import plan_node
+from rankmap._rules.policies import FREEST
 from rankmap._rules.rank_facts import RankFacts
 
 
@@ -44,7 +45,14 @@ def plan_own_part(
     wants_cores: bool = False,
     gpus: GpuCount = 1,
 ) -> Assignment:
-    """Use inside `team.call`. Ranks may differ in all but `policy`."""
+    """Use inside `team.call`. Ranks may differ in all but `policy`.
+
+    Under the freest policy this only says how many GPUs the rank gets.
+    """
+    if policy == FREEST:
+        policy, wants_cores = "cyclic", False
+        if gpus == 1 and not fixed and (seen := machine.visible_gpus().gpus):
+            fixed = Assignment(seen[0], 0, "")  # that needs no local rank
     any_pins, any_differs, any_wants_several = team.on_any_rank(
         wants_cores, gpus != 1, gpus not in (0, 1)
     )
@@ -71,3 +79,11 @@ def plan_own_part(
     if team.has_comm and gpus != 1 and len(others) < launch.local_size:
         return mine._replace(sharers={})  # the ranks of another comm may well want another number
     return mine
+
+
+def with_its_cores(
+    team: Team, machine: Machine, launch: Launch, mine: Assignment, wants_cores: bool
+) -> Assignment:
+    """Use inside `team.call`. Add the cores near GPUs that were chosen outside the plan."""
+    planned = plan_own_part(team, machine, launch, "cyclic", fixed=mine, wants_cores=wants_cores)
+    return mine._replace(cores=planned.cores) if wants_cores else mine

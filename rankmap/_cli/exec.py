@@ -4,19 +4,20 @@ import errno
 import os
 import signal
 import sys
-from argparse import REMAINDER
+from argparse import REMAINDER, Namespace
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import NoReturn
 
 from rankmap import _machine, _ranks
 from rankmap._binding.binding import Binding, isolation
-from rankmap._binding.planning import plan_own_part
+from rankmap._binding.planning import plan_own_part, with_its_cores
 from rankmap._cli.arguments import Parser, complain, gpu_count
 from rankmap._core import files
-from rankmap._core.errors import RankmapError
-from rankmap._core.records import Assignment
+from rankmap._core.errors import RankmapError, byte_count
+from rankmap._core.records import Assignment, Launch
 from rankmap._core.text import plain, ranges
-from rankmap._machine.machine import update
+from rankmap._machine.machine import Machine, update
 from rankmap._ranks import job
 
 
@@ -28,13 +29,15 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument(
         "--policy",
-        choices=("cyclic", "block", "topology"),
+        choices=("cyclic", "block", "topology", "freest"),
         default="cyclic",
         help="how ranks get their GPUs; topology also gives them cores, and sets up OpenMP",
     )
     parser.add_argument("--gpus", type=gpu_count, default=1, metavar="N|all", help="for each rank")
     parser.add_argument("--nic", action="store_true", help="with topology, use the nearest port")
     parser.add_argument("--pin-cpus", action="store_true", help="pin to cores near the GPU")
+    parser.add_argument("--need", metavar="SIZE", help="claim that much on each GPU, such as 20GiB")
+    parser.add_argument("--wait", type=float, default=0, metavar="SECONDS", help="for the room")
     parser.add_argument("--log", metavar="DIR", help="log memory there, for rankmap report")
     parser.add_argument("--dry-run", action="store_true", help="print what would run, and stop")
     parser.add_argument("program", nargs=REMAINDER, help="the program and its arguments")
@@ -56,6 +59,8 @@ def main(argv: list[str]) -> int:
             wants_cores=options.pin_cpus,
             gpus=options.gpus,
         )
+        if options.need is not None or options.wait or options.policy == "freest":
+            mine = _with_room(machine, launch, mine, options)
         settings = dict(isolation(machine, mine, launch))
         if options.policy == "topology":
             settings |= _placement(mine, options.nic)
@@ -66,6 +71,8 @@ def main(argv: list[str]) -> int:
         Binding(machine, mine).pin()
     except (ValueError, RankmapError) as error:
         return complain("exec", error, 2 if isinstance(error, ValueError) else 1)
+    except KeyboardInterrupt:
+        return complain("exec", "interrupted", 130)
 
     if options.log is not None:
         from rankmap._watch import log, place
@@ -82,6 +89,22 @@ def main(argv: list[str]) -> int:
         missing = isinstance(error, FileNotFoundError | NotADirectoryError)
         cause = "not found" if missing else error.strerror
         return complain("exec", f"{plain(command[0])}: {cause}", 127 if missing else 126)
+
+
+def _with_room(
+    machine: Machine, launch: Launch, mine: Assignment, options: Namespace
+) -> Assignment:
+    """A dry run neither claims nor waits."""
+    from rankmap._binding import needs, tenants
+
+    need = None if options.need is None else byte_count("--need", options.need)
+    wait, chooses = needs.seconds("--wait", options.wait), options.policy == "freest"
+    ask = needs.Ask(mine, need, chooses and bool(mine.gpu), 0 if options.dry_run else wait)
+    kind = None if options.dry_run else tenants.WRAPPER
+    mine = needs.secure(_ranks.ALONE, machine, launch, ask, kind, ExitStack())
+    return (
+        with_its_cores(_ranks.ALONE, machine, launch, mine, options.pin_cpus) if chooses else mine
+    )
 
 
 def _placement(mine: Assignment, nic: bool) -> dict[str, str]:

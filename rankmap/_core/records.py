@@ -224,6 +224,30 @@ class Assignment(NamedTuple):
         return self._replace(gpu=gpu, ordinal=ordinal, further=tuple(rest))
 
 
+class Claim(NamedTuple):
+    """A live process's word that it is on some GPUs."""
+
+    kind: str
+    levels: Mapping[str, int]  # by UUID, what the process may hold in all, with its context
+    job: str  # "" for a lone process
+    local_rank: int
+    name: str
+    token: str  # the same for all of a process's claims
+    pid: int  # 0 if it has none in this namespace
+    uid: int
+
+
+class Claimed(NamedTuple):
+    """The claims on a pool, this rank's among them."""
+
+    unspent: int
+    promised: int  # this rank's part of that, less its context
+    is_claimant: bool
+    claimants: int
+    open_ended: int  # those that have named no need
+    others: tuple[str, ...]  # for people to read
+
+
 class Pool(NamedTuple):
     """One rank's reading of one limit."""
 
@@ -237,6 +261,7 @@ class Pool(NamedTuple):
     kind: Kind = "gpu"
     spans: tuple[str, ...] = ()  # as in Reading
     held: int = 0  # the part of `overhead` that this rank holds already, and `free` doesn't show
+    claims: Claimed | None = None
 
 
 class Frozen:

@@ -3,13 +3,32 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
 from rankmap import _vendors
 from rankmap._core.errors import MemoryQueryError
-from rankmap._core.records import Gpu, GpuStatus, Launch, Node, Reading, Site, Topology, VisibleGpus
+from rankmap._core.records import (
+    Claim,
+    Gpu,
+    GpuStatus,
+    Launch,
+    Node,
+    Reading,
+    Site,
+    Topology,
+    VisibleGpus,
+)
 from rankmap._machine import cpus
 from rankmap._machine.machine import Machine
 from rankmap._machine.occupancy import Occupancy
+
+
+@cache
+def _claim_files() -> Any:
+    from rankmap._machine import claim_files  # a GPU's first query doesn't wait for this
+
+    return claim_files
 
 
 class LiveMachine(Machine):
@@ -65,6 +84,10 @@ class LiveMachine(Machine):
         are_here = all(os.path.exists(f"/proc/{pid}") for pid in holders)
         unlisted = reading.used - sum(holders.values())  # no context is as small as the margin
         return Occupancy(reading, holders, are_here and unlisted < MARGIN)
+
+    def claims(self) -> Sequence[Claim]:
+        claims: Sequence[Claim] = _claim_files().read()
+        return claims
 
     def topology(self, gpus: Sequence[Gpu], launch: Launch | None = None) -> Topology:
         from rankmap._machine import pci, sysfs

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from rankmap import _vendors
 from rankmap._core.records import (
+    Claim,
     Cores,
     Gpu,
     GpuStatus,
@@ -82,6 +83,10 @@ class Machine(ABC):
 
     def occupancy(self, gpu: Gpu) -> Occupancy:
         return Occupancy(self.memory(gpu))
+
+    def claims(self) -> Sequence[Claim]:
+        """A simulated machine has none."""
+        return ()
 
     def may_be_open(self, gpu: Gpu, ordinal: int) -> bool:
         return self.has_started(gpu) and _vendors.of(gpu.kind).may_be_open(ordinal)

@@ -29,6 +29,7 @@ SEVERITY = {
     "hidden-gpus": "note",
     "uneven-shares": "note",
     "shared-gpu": "note",
+    "claimed-gpu": "note",
     "order-differs": "note",
     "cgroup-limit": "note",
     "gpu-aware-mpi": "note",
@@ -104,12 +105,20 @@ def _of_shares(shares: Shares) -> Iterator[tuple[str, str]]:
             "shares are unknown. rankmap check --record FILE on that machine has it.",
         )
     for part in (part for each in (shares, *shares.further) for part in each.pools):
+        if others := part.pool.claims and part.pool.claims.others:
+            more = f"; and {len(others) - 3} more" * (len(others) > 3)
+            yield (
+                "claimed-gpu",
+                f"{plain(part.pool.source)} has claims, which the shares allow for: "
+                f"{'; '.join(others[:3])}{more}. The freest policy finds the most room.",
+            )
         if not part.share and part.pool.kind != "unknown":
             less = f", less about {size(part.overhead)} {purpose(part)}" if part.overhead else ""
             yield (
                 "no-memory",
-                f"The {part.pool.tier} share is 0: {plain(part.pool.source)} has {size(part.free)} "
-                f"free for {count(part.sharers, 'rank')}{less}. Free some, or run fewer ranks.",
+                f"The {part.pool.tier} share is 0: {plain(part.pool.source)} has "
+                f"{size(max(0, part.free))} {'unclaimed' if part.pool.claims else 'free'} "
+                f"for {count(part.sharers, 'rank')}{less}. Free some, or run fewer ranks.",
             )
     tightest = min((t for t in shares.pools if t.pool.tier == "host"), key=lambda t: t.share)
     if tightest.pool.kind == "cgroup":

@@ -8,6 +8,7 @@ from rankmap._core.text import count
 from rankmap._rules.launchers import local_rank_of
 
 POLICIES = ("cyclic", "block", "nearest", "topology")
+FREEST = "freest"  # it goes by the figures of the moment, so it is no plan of the node
 BY_NUMBER = ("cyclic", "block")  # those under which a rank's number alone gives its GPU
 
 

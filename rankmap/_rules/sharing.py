@@ -71,8 +71,19 @@ def pack(pools: Iterable[Pool]) -> list[int]:
     """What a rank tells its neighbours: a fingerprint, free bytes and overhead for each pool."""
     numbers: list[int] = []
     for pool in pools:
-        numbers += fingerprint(pool.key), pool.free, pool.overhead
+        claims = pool.claims
+        numbers += (
+            fingerprint(pool.key),
+            pool.free - (claims.unspent if claims else 0),
+            pool.overhead,
+        )
+        if claims and claims.is_claimant:  # so that the call's own claimants can be counted
+            numbers += _claimants_key(pool), 0, 0
     return numbers
+
+
+def _claimants_key(pool: Pool) -> int:
+    return fingerprint(f"claimants of {pool.key}")
 
 
 def tally(rows: Iterable[Sequence[int]]) -> Tally:
@@ -100,6 +111,13 @@ def divide(pool: Pool, totals: Tally, absent: Absent) -> PoolShare:
         sharers += assumed
     overhead += assumed * (pool.held + (CONTEXT if pool.contexts else 0))
     share = max(0, free - overhead) // sharers
+    if claims := pool.claims:
+        # Claimants divide what none of them has claimed. One that named a need is held to that
+        # by a rank that has claimed nothing, since it can't know of that rank.
+        inside = totals.get(_claimants_key(pool), (0, 0, 0))[2]
+        sharers += max(0, claims.claimants - inside) if inside else claims.open_ended
+        rest = free - overhead
+        share = max(0, claims.promised + min(rest, rest // sharers))
     if pool.contexts or pool.tier == "device":
         share -= share % PAGE
     return PoolShare(pool, free, overhead, sharers, assumed, share)
@@ -165,6 +183,8 @@ def explain(shares: Shares) -> str:
         every = (shares, *shares.further) if tier == "device" else (shares,)
         parts = [part for each in every for part in each.pools if part.pool.tier == tier]
         lines += [f"  {part.pool.source}: {_arithmetic(part)}" for part in parts]
+        claims = (other for part in parts if part.pool.claims for other in part.pool.claims.others)
+        lines += [f"  claim: {other}" for other in dict.fromkeys(claims)]
         if (shares.unified and tier == "device") or (in_ram and tier == "disk"):
             lines.append("  the same bytes as host, to be spent once")
         if reserved := _reserved(tier, shares.reserve, shares.unified, in_ram):
@@ -180,11 +200,16 @@ def explain(shares: Shares) -> str:
 
 def _arithmetic(part: PoolShare) -> str:
     room = f"{size(part.free)} {'granted' if part.pool.kind == 'grant' else 'free'}"
+    claims = part.pool.claims
+    if claims:
+        room = f"({size(max(0, part.free + claims.unspent))} free - {size(claims.unspent)} claimed)"
     if part.overhead:
         room = f"({room} - an estimated {size(part.overhead)} {purpose(part)})"
     assumed = f" ({part.assumed} assumed)" if part.assumed else ""
     rounded = ", rounded down to 2 MiB" if part.pool.contexts else ""
-    return f"{room} / {count(part.sharers, 'rank')}{assumed}{rounded} = {size(part.share)}"
+    own = f" + {size(claims.promised)} of its own claim" if claims and claims.promised else ""
+    among = count(part.sharers, "sharer" if claims else "rank")
+    return f"{room} / {among}{assumed}{own}{rounded} = {size(part.share)}"
 
 
 def purpose(part: PoolShare) -> str:

@@ -2,10 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from numbers import Real
 from typing import Any
 
 from rankmap import _budget, _machine, _ranks
+from rankmap._binding.claiming import choose_and_claim
+from rankmap._binding.needs import held
+from rankmap._binding.tenants import MODEL, Tenants
 from rankmap._core.errors import DoesNotFitError
 from rankmap._core.records import Assignment, Frozen
 from rankmap._core.text import count, host_name, size
@@ -13,6 +17,7 @@ from rankmap._device import Device, torch_name
 from rankmap._ranks import Comm, job
 from rankmap._ranks.signals import collective, let_through
 from rankmap._rules import packing
+from rankmap._rules.sharing import CONTEXT, MARGIN
 from rankmap.models import _rooms
 from rankmap.models._demand import Demand
 from rankmap.models._devices import entries, parse_devices
@@ -90,11 +95,13 @@ def plan_placement(
     cpu_fallback: bool = False,
     context: int | None = None,
     batch: int = 1,
+    claim: bool = False,
 ) -> Placement:
     """Place a model on the fewest of `devices` that hold it. Collective.
 
     It needs its size times `overhead`, or with `context` its weights, cache and working memory.
-    A GPU that is full or broken is skipped. It opens no context.
+    Other processes' claims are taken off, and a GPU that is full or broken is skipped. It opens no
+    context.
 
     Args:
         model: A module, a folder or a Hugging Face id. No weights are downloaded.
@@ -107,6 +114,7 @@ def plan_placement(
         cpu_fallback: If some rank's model fits no GPU, warn and use the CPU on every rank.
         context: The tokens in a sequence, prompt and output together. It replaces `overhead`.
         batch: The sequences at once, with `context`.
+        claim: Claim the room that is planned, so that other processes leave it alone.
 
     Returns:
         The placement, whose `kwargs` are for `from_pretrained`.
@@ -121,16 +129,44 @@ def plan_placement(
         {'': 0}
     """
     team = _ranks.team_of(comm)
-    with team.call("plan_placement"):
-        check_overhead(overhead)
-        context, batch = check_workload(context, batch)
-        entries(devices)  # a typing slip shouldn't wait for the model
-        with let_through():  # it may download
-            demand = demand_of(measure(model, dtype, bits, model_class), overhead, context, batch)
-        placement = place_model(demand, comm, devices, cpu_fallback)
-        if not demand.holds_in_one_pass(list(placement.max_memory.values())):
-            warnings.warn(f"To fit, {demand.chunking}.", RuntimeWarning, stacklevel=3)
-        return placement
+    with ExitStack() as claims:
+        with team.call("plan_placement"):
+            check_overhead(overhead)
+            context, batch = check_workload(context, batch)
+            entries(devices)  # a typing slip shouldn't wait for the model
+            with let_through():  # it may download
+                sized = measure(model, dtype, bits, model_class)
+                demand = demand_of(sized, overhead, context, batch)
+
+            def choose(tenants: Tenants) -> tuple[Placement, Mapping[str, int]]:
+                own = tenants if claim else None
+                placement = place_model(demand, comm, devices, cpu_fallback, own)
+                return placement, _levels(demand, placement, tenants) if claim else {}
+
+            if team.on_any_rank(bool(claim))[0]:
+                machine, launch = _machine.current(), job.locate(team)
+                placement = choose_and_claim(team, machine, launch, MODEL, choose, claims)
+            else:
+                placement = place_model(demand, comm, devices, cpu_fallback)
+            if not demand.holds_in_one_pass(list(placement.max_memory.values())):
+                warnings.warn(f"To fit, {demand.chunking}.", RuntimeWarning, stacklevel=3)
+        claims.pop_all()
+    return placement
+
+
+def _levels(demand: Demand, placement: Placement, tenants: Tenants) -> dict[str, int]:
+    """What the process may hold on each GPU, with this model on top of those claimed before."""
+    machine, levels, homes = _machine.current(), {}, placement.device_map
+    for device in placement.devices:
+        if gpu := device._assignment.gpu:
+            loads = zip(demand.layers, demand.request.layers, strict=True)
+            load = sum(
+                n for layer, n in loads if homes.get(layer.names[0], homes.get("")) == _key(device)
+            )
+            own = [t.level for t in tenants.on([gpu.uuid]) if tenants.is_own(t) and t.has_models]
+            now = held(machine, gpu) + (MARGIN if machine.has_context(gpu) else CONTEXT)
+            levels[gpu.uuid] = max([now, *own]) + demand.request.room_for(load)
+    return levels
 
 
 def check_overhead(overhead: Any) -> None:
@@ -149,7 +185,9 @@ def demand_of(sized: Sized, overhead: float, context: int | None, batch: int) ->
     return Demand(sized, layers, float(overhead), workload, context or 0, batch)
 
 
-def place_model(demand: Demand, comm: Comm, spec: Any, cpu_fallback: bool) -> Placement:
+def place_model(
+    demand: Demand, comm: Comm, spec: Any, cpu_fallback: bool, claiming: Tenants | None = None
+) -> Placement:
     """Use inside `team.call`. Every rank takes the same collective steps, wherever it ends up."""
     team, machine = _ranks.team_of(comm), _machine.current()
     named = parse_devices(spec, comm)
@@ -160,7 +198,9 @@ def place_model(demand: Demand, comm: Comm, spec: Any, cpu_fallback: bool) -> Pl
     needs = "; ".join([f"{demand.arithmetic} ({demand.nbytes:,} bytes)", *demand.remarks[:1]])
     misfit = f"The model doesn't fit {where}: it needs {needs}."
 
-    homes, rooms, skipped = _rooms.divide_gpus(team, named, demand.request, "auto" in entries(spec))
+    homes, rooms, skipped = _rooms.divide_gpus(
+        team, named, demand.request, "auto" in entries(spec), claiming
+    )
     launch = job.locate(team)
     host = _budget.agree_on_shares(team, machine, launch, _CPU).nbytes["host"]
     shortage = refusal = ""

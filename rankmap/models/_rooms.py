@@ -1,9 +1,11 @@
 """Reading the GPUs that a placement may use, and dividing them with the node's other ranks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from rankmap import _binding, _budget, _machine
+from rankmap._binding.tenants import Tenant, Tenants
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Assignment, Gpu, Launch
 from rankmap._device import Device, assignment_of
@@ -17,18 +19,37 @@ from rankmap._rules.sharing import CONTEXT, MARGIN
 
 
 def divide_gpus(
-    team: Team, named: Sequence[Device], request: packing.Request, auto: bool
+    team: Team,
+    named: Sequence[Device],
+    request: packing.Request,
+    auto: bool,
+    claiming: Tenants | None,
 ) -> tuple[list[Device] | None, dict[Device, int], list[str]]:
-    """Collective. Each layer's GPU if they fit, this rank's room on each, and the GPUs skipped."""
+    """Collective. Each layer's GPU if they fit, this rank's room on each, and the GPUs skipped.
+
+    `claiming` has the node's claims if this call is to make one.
+    """
     machine, launch = _machine.current(), job.locate(team)
-    present = team.neighbour_objects(-1 if launch.local_rank is None else launch.local_rank)
+    tenants = claiming or Tenants(machine, machine.claims(), launch)
+    me = -1 if launch.local_rank is None else launch.local_rank
+    present, callers = zip(*team.neighbour_objects((me, tenants.lives_on)), strict=True)
+
+    def is_rival(tenant: Tenant) -> bool:
+        """The callers divide their own claims anew, except those of models claimed before."""
+        return tenant.claim.token not in callers or bool(claiming and tenant.has_models)
+
     devices = {device.uuid: device for device in named if device.kind != "cpu"}
     assignments = [assignment_of(device, machine) for device in devices.values()]
     usable: list[GpuRoom] = []
-    skipped, any_absent = [], policies.absent_on_node(launch, present) > 0
+    skipped: list[str] = []
+    any_absent = policies.absent_on_node(launch, present) > 0
     for assignment, absent in _candidates(machine, launch, assignments, present, auto):
         assert assignment.gpu
-        if isinstance(room := _room_on(machine, launch, assignment.gpu, absent, any_absent), str):
+        look = partial(_room_on, machine, launch, assignment.gpu, absent, any_absent)
+        room = tenants.steadily([assignment.gpu], partial(look, tenants, is_rival))
+        rivals = [each for each in tenants.on([assignment.gpu.uuid]) if is_rival(each)]
+        skipped += (f"GPU {assignment.gpu.physical_index} has {each}" for each in rivals[:2])
+        if isinstance(room, str):
             skipped.append(f"{Device(assignment, machine.simulated)} was skipped, because {room}")
         elif not any(_has_all_the_memory_of(earlier, room) for earlier in usable):
             usable.append(room)
@@ -86,7 +107,13 @@ def _candidates(
 
 
 def _room_on(
-    machine: Machine, launch: Launch, gpu: Gpu, absent: int, any_absent: bool
+    machine: Machine,
+    launch: Launch,
+    gpu: Gpu,
+    absent: int,
+    any_absent: bool,
+    tenants: Tenants,
+    is_rival: Callable[[Tenant], bool],
 ) -> GpuRoom | str:
     """The room on a GPU, or why it has none."""
     try:
@@ -95,9 +122,17 @@ def _room_on(
         return "its memory can't be read"
     status, has_context = machine.status(gpu), machine.has_context(gpu)
     exclusive = status.exclusive and not machine.has_sharing_daemon()
-    if exclusive and not has_context and any(p.pid != os.getpid() for p in status.processes):
+    rivals = [each for each in tenants.on([gpu.uuid]) if is_rival(each)]
+    others = [*(p.pid for p in status.processes), *(each.claim.pid for each in rivals)]
+    if exclusive and not has_context and any(pid != os.getpid() for pid in others):
         return "it is in exclusive mode, and taken"
     pools = [pool for pool in pools if pool.tier == "device" or gpu.unified]
+    for place, pool in enumerate(pools):
+        claimed = sum(each.unspent for each in tenants.in_pool(gpu, pool) if is_rival(each))
+        pools[place] = pool._replace(free=max(0, pool.free - claimed))
+    # A rank whose claim is taken off is no longer an unknown sharer.
+    absent = max(0, absent - sum(map(tenants.is_of_job, rivals)))
+    absent += sum(each.is_open for each in rivals)
     # Every unified GPU of the node draws on the one host, and so do the ranks on other GPUs.
     kinds = [other.unified for other in machine.node().gpus]
     on_host = max(1, sum(kinds), 1 if all(kinds) else launch.local_size)
