@@ -194,10 +194,10 @@ class AutoBatch:
         return min(known.next_size(self._size, self._ceiling) or known.fits, self._ceiling)
 
     def _next_length(self) -> int:
-        known = Bracket(*self._lengths)
-        if not known.fails or self._calm >= _PATIENCE:
-            return known.fails or sys.maxsize
-        return known.next_size(1, known.fails) or known.fits or 1
+        fits, fails = self._lengths
+        if not fails or self._calm >= _PATIENCE:
+            return fails or sys.maxsize
+        return Bracket(fits, fails).next_size(1, fails) or fits or 1
 
     def _run_next(
         self,

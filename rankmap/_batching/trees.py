@@ -63,50 +63,52 @@ def snapshot(result: Any, given: Sequence[Any], keeps_classes: bool = False) -> 
 
     A mapping that can't be copied becomes a dict, unless it is in a list or `keeps_classes`.
     """
-    made = {id(item): item for each in given if isinstance(each, list | tuple) for item in each}
-    met = []  # so that no id is used again meanwhile
+    items = {id(item): item for each in given if isinstance(each, list | tuple) for item in each}
+    return _Copier(items, keeps_classes).copied(result, False, 0)
 
-    def copied(value: Any, is_item: bool, depth: int) -> Any:
+
+class _Copier:
+    def __init__(self, made: dict[int, Any], keeps_classes: bool) -> None:
+        self._made, self._keeps_classes = made, keeps_classes
+        self._met: list[Any] = []  # so that no id is used again meanwhile
+
+    def copied(self, value: Any, is_item: bool, depth: int) -> Any:
         if type(value) in _SCALARS or depth > _DEEPEST:
             return value
-        if id(value) not in made:
-            made[id(value)] = value  # for a value that holds itself
-            met.append(value)
-            made[id(value)] = copy_of(value, is_item, depth + 1)
-        return made[id(value)]
+        if id(value) not in self._made:
+            self._made[id(value)] = value  # for a value that holds itself
+            self._met.append(value)
+            self._made[id(value)] = self._copy_of(value, is_item, depth + 1)
+        return self._made[id(value)]
 
-    def copy_of(value: Any, is_item: bool, depth: int) -> Any:
+    def _copy_of(self, value: Any, is_item: bool, depth: int) -> Any:
         if isinstance(value, list):
             twin = copy.copy(value)
-            twin[:] = [copied(each, True, depth) for each in value]
+            twin[:] = [self.copied(each, True, depth) for each in value]
             return twin
         if isinstance(value, tuple | Mapping):
-            old = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
-            new = {key: copied(each, is_item, depth) for key, each in old.items()}
-            # An item that holds no buffer may be one of the program's own records.
-            if (is_item or isinstance(value, tuple)) and all(new[key] is old[key] for key in old):
-                return value
-            with suppress(TypeError, AttributeError, NotImplementedError):
-                if isinstance(value, tuple):
-                    return _tuple_like(value, list(new.values()))
-                like = mapping_like(value, new)
-                return (
-                    like if type(like) is type(value) or not (is_item or keeps_classes) else value
-                )
-            return value
+            return self._copy_of_record(value, is_item, depth)
         if not (library := _frameworks.owner_of(value)):
             return copy.copy(value) if isinstance(value, bytearray | array) else value
-        twin = library.copy(value)
-        if getattr(getattr(twin, "dtype", None), "kind", "") == "O" and twin.ndim:
-            for place, each in enumerate(twin.flat):  # ragged rows
-                twin[_index(place, twin.shape)] = copied(each, True, depth)
-        return twin
+        rows = library.copy(value)
+        if getattr(getattr(rows, "dtype", None), "kind", "") == "O" and rows.ndim:  # ragged
+            for place, each in enumerate(rows.flat):
+                rows[_index(place, rows.shape)] = self.copied(each, True, depth)
+        return rows
 
-    try:
-        return copied(result, False, 0)
-    finally:  # these functions are a cycle, which would keep the arrays until a collection
-        made.clear()
-        met.clear()
+    def _copy_of_record(self, value: Any, is_item: bool, depth: int) -> Any:
+        old = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+        new = {key: self.copied(each, is_item, depth) for key, each in old.items()}
+        # An item that holds no buffer may be one of the program's own records.
+        if (is_item or isinstance(value, tuple)) and all(new[key] is old[key] for key in old):
+            return value
+        with suppress(TypeError, AttributeError, NotImplementedError):
+            if isinstance(value, tuple):
+                return _tuple_like(value, list(new.values()))
+            twin = mapping_like(value, new)
+            if type(twin) is type(value) or not (is_item or self._keeps_classes):
+                return twin
+        return value
 
 
 def _index(place: int, shape: Sequence[int]) -> tuple[int, ...]:

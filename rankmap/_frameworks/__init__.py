@@ -13,6 +13,7 @@ FRAMEWORKS = [
     "cupy",
 ]
 _CPU_ONLY = ["numpy"]
+_owners: "dict[type, ArrayLibrary]" = {}
 
 
 def imported() -> "list[Framework]":
@@ -22,8 +23,13 @@ def imported() -> "list[Framework]":
 
 def owner_of(array: object) -> "ArrayLibrary | None":
     """The library whose array this is."""
+    # Without the cache a settled AutoBatch misses the benchmark's goal.
+    if owner := _owners.get(type(array)):
+        return owner
     libraries = (_adapter(name) for name in (*_CPU_ONLY, *FRAMEWORKS) if _is_ready(name))
-    return next((library for library in libraries if library.owns(array)), None)
+    if owner := next((library for library in libraries if library.owns(array)), None):
+        _owners[type(array)] = owner
+    return owner
 
 
 def _is_ready(name: str) -> bool:
