@@ -257,6 +257,7 @@ def test_all_ranks_claim_or_none(cluster, transport):
         kept = len(os.listdir("root/dev/shm"))
         device = rankmap.bind(comm, policy="freest", need=(1, 7)[rank] * GIB, pin_cpus=True)
         avail = [rankmap.nbytes_avail_mapper(each)["device"] // MIB for each in (comm, None)]
+        rankmap.nbytes_avail_mapper(comm)  # no rank ends, and takes its claim along, before this
         report([error, kept, device.physical_index, avail])
     """
     first, second = (

@@ -66,15 +66,13 @@ def choose_and_claim(
 
 def _lock(team: Team, is_leader: bool, deadline: float, locked: ExitStack) -> bool:
     """Collective. No node's lock is kept while another's is waited for."""
-    lock = claim_files.NodeLock()
-    locked.callback(lock.give_back)
     while True:
         is_busy, is_late = team.on_any_rank(
-            is_leader and not lock.take(), time.monotonic() > deadline
+            is_leader and not claim_files.lock(locked), time.monotonic() > deadline
         )
         if is_late or not is_busy:
             return not is_busy
-        lock.give_back()
+        locked.close()
         pause(0.02)
 
 

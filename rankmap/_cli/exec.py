@@ -77,7 +77,7 @@ def main(argv: list[str]) -> int:
     if options.log is not None:
         from rankmap._watch import log, place
 
-        log.Log(options.log, place.look(machine, mine), machine.simulated)
+        log.Log(options.log, place.look(machine, mine), machine.simulated, is_wrapper=True)
     # Python sets LC_CTYPE in its own environment where the locale is C.
     env = files.environment("self") or dict(os.environ)
     update(env, settings)

@@ -60,7 +60,7 @@ def _document(jobs: Sequence[Sequence[Rank]], skipped: dict[str, str]) -> dict[s
                 "job": job[0].job,
                 "size": job[0].ranks,
                 "started": min(each.started for each in job),
-                "out_of_memory": any(each.ran_out for each in job),
+                "out_of_memory": any(each.ran_out or each.lost_a_process for each in job),
                 "stopped_first": [each.rank for each in summary.first_to_stop(job)],
             }
             for job in jobs

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rankmap._cli.output import Screen
 from rankmap._core.text import count, duration, numbered, ranges, size
-from rankmap._watch.summary import TIERS, Rank, first_to_stop
+from rankmap._watch.summary import TIERS, Rank, first_to_stop, stopped_together
 
-_MOST_ROWS, _MOST_JOBS, _MOST_NAMES = 8, 3, 3
+_MOST_ROWS, _MOST_JOBS, _MOST_NAMES = 8, 2, 3
 
 
 def show(jobs: Sequence[Sequence[Rank]], skipped: Mapping[str, str]) -> None:
@@ -111,6 +111,8 @@ def _ending(job: Sequence[Rank]) -> Iterator[str]:
     at = duration(first[0].last_seen - min(each.started for each in job))
     how = {"silent": "its log just stops", "ended": "status unknown"}.get(first[0].state)
     text = f"Stopped first: {_who(first)}, after {at} ({how or _state(first[0])})."
+    if not (first[0].ran_out or first[0].error) and len(stopped_together(job, 0.05)) > len(first):
+        text += " Others followed at once, so the order may be the launcher's."
     if running:
         text += f" Still running: {numbered('rank', (each.rank for each in running))}."
     yield text
@@ -126,11 +128,11 @@ def _verdict(job: Sequence[Rank]) -> Iterator[str]:
         yield f"Out of host memory: the kernel killed {_who(killed)}."
     if victims:
         return
-    suspects = [each for each in first_to_stop(job) if each.nearly_full and not each.error]
+    suspects = [each for each in stopped_together(job) if each.nearly_full and not each.error]
     if suspects:
         tier = suspects[0].nearly_full
         yield f"Memory may have run out: {_who(suspects)} stopped with the {tier} nearly full."
-    if others := [each for each in job if each.kills]:
+    if others := [each for each in job if each.lost_a_process]:
         yield f"Out of host memory: the kernel killed a process in the cgroup of {_who(others)}."
     if not suspects and not others:
         yield "No sign that memory ran out."
@@ -151,7 +153,8 @@ def _growth(job: Sequence[Rank]) -> Iterator[str]:
 
 
 def _gaps(job: Sequence[Rank]) -> Iterator[str]:
-    if untold := [each for each in job if each.uuid and each.peak["device"] is None]:
+    sampled = (each for each in job if each.uuid and each.peak["host"] is not None)
+    if untold := [each for each in sampled if each.peak["device"] is None]:
         yield f"The driver didn't tell the own use of {_who(untold)}."
     if len(job) < job[0].ranks:
         have = {each.rank for each in job}

@@ -103,3 +103,13 @@ def write_whole(path: str, data: bytes) -> None:
     finally:
         with suppress(OSError):
             os.unlink(draft)
+
+
+def above_the_streams(descriptor: int) -> int:
+    """Move a descriptor out of a closed standard stream's place, where output would reach it."""
+    if descriptor > 2:
+        return descriptor
+    try:
+        return above_the_streams(os.dup(descriptor))
+    finally:
+        os.close(descriptor)

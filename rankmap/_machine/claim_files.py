@@ -13,7 +13,7 @@ import stat
 import struct
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -143,8 +143,10 @@ def publish(kind: str, levels: Mapping[str, int], job: str, local_rank: int, mar
     name, data = f"{_PREFIX}{own_token()}-{mark}", json.dumps(fields).encode()
     with _folder() as folder:
         _sweep(folder)
-        file = _own[name] = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=folder)
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+        file = _own[name] = os.open(name, flags, 0o644, dir_fd=folder)
     try:
+        file = _own[name] = files.above_the_streams(file)
         os.fchmod(file, 0o644)
         os.set_inheritable(file, True)
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -192,25 +194,16 @@ def _is_held(folder: int, name: str) -> bool:
         os.close(file)
 
 
-class NodeLock:
-    """A lock on the folder itself, which any user can take and which needs no file."""
+def lock(held: ExitStack) -> bool:
+    """Lock the folder itself until `held` closes. Any user can, and it needs no file.
 
-    def __init__(self) -> None:
-        self._folder: int | None = None
-
-    def take(self) -> bool:
-        """False only if another process has it."""
-        try:
-            self._folder = os.open(FOLDER, os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(self._folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            self.give_back()
-            return not isinstance(error, BlockingIOError)
-        return True
-
-    def give_back(self) -> None:
-        if self._folder is not None:
-            folder, self._folder = self._folder, None
-            with suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_UN)  # a child that was forked meanwhile shares it
-            os.close(folder)
+    False only if another process has the lock.
+    """
+    try:
+        folder = os.open(FOLDER, os.O_RDONLY | os.O_DIRECTORY)
+        held.callback(os.close, folder)
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    held.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # a child that is forked meanwhile shares it
+    return True

@@ -3,7 +3,7 @@
 import os
 from hashlib import blake2b
 
-from rankmap._core import files
+from rankmap._core import files, processes
 from rankmap._ranks import job
 from rankmap._rules import launcher_sets
 
@@ -23,6 +23,16 @@ def rank_of(pid: int) -> int | None:
     if launcher is None or job.place()[1] == 1 or _signs(pid) != _signs(os.getpid()):
         return None
     return launcher_sets.plain_number(files.environment(str(pid)), launcher.rank)
+
+
+def is_of_this_job(pid: int) -> bool:
+    """Ranks that a program started itself were given no variables, but are its children."""
+    if rank_of(pid) is not None:
+        return True
+    launcher = job.launcher()
+    if job.place()[1] == 1 or (launcher and launcher.rank in files.environment("self")):
+        return False
+    return os.getppid() > 1 and processes.descends_from(pid, os.getppid())
 
 
 def _signs(pid: int) -> list[str | None]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from rankmap._core.records import MIB
 
 _PARTS = 4
-_SHORTEST_SECONDS = 2
+_SHORTEST_SECONDS = 2.5
 _LEAST_GROWTH = 16 * MIB
 
 

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from rankmap._core.processes import Family
 from rankmap._core.turns import Turn
 from rankmap._ranks import job
 
@@ -65,7 +66,7 @@ class Alarm:
                 if store.check([self._key]) and not self._is_over.wait(0.2):
                     die_within(2)
                     flush()
-                    os._exit(1)
+                    _leave(1)
 
     def stop(self) -> None:
         self._is_over.set()
@@ -84,5 +85,15 @@ def end_the_job(status: int, alarm: Alarm | None, world: Any) -> NoReturn:
             world.Abort(status)
         elif alarm:
             alarm.ring()
+    finally:
+        _leave(status)
+
+
+def _leave(status: int) -> NoReturn:
+    """A rank's workers would outlive it, and keep the job's streams open."""
+    try:
+        for pid in Family(os.getpid()).members() - {os.getpid()}:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
     finally:
         os._exit(status)

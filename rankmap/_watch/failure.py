@@ -89,9 +89,10 @@ def _on_the_host(machine: Machine, place: Place, asked: int) -> Iterator[tuple[s
     yield "held", f"{size(held)} of host memory, and {size(resident('VmHWM'))} at its peak"
     yield "its share", size(place.host) if place.host else "unknown"
     yield "the limit", f"{limit.source}, with {size(limit.free)} free of {size(limit.total)}"
+    is_vast = held + asked > limit.total or (not asked and limit.free > limit.total // 10)
     if limit.kind == "rlimit":
         yield "likely cure", f"a smaller problem, or a higher {limit.source} (see ulimit)."
-    elif held + asked > limit.total or held > limit.used * 0.9:
+    elif is_vast or limit.used - held < limit.total // 10:
         yield "likely cure", "a smaller problem, or more memory for the job."
     else:
         others = size(max(0, limit.used - held))
@@ -135,6 +136,8 @@ def _on_a_gpu(
         asked, held, share, place.sharers, free + used, free, usage.cached, usage.under_cap
     )
     rows.append(("likely cure", cure(case, MARGIN)))
+    if place.forsaken:
+        rows.append(("", f"rankmap.bind would have put it on GPU {place.forsaken.physical_index}."))
     return rows, {"device_peak": peak} if told is not None else {}
 
 
@@ -143,7 +146,8 @@ def _others(look: Occupancy, rest: int, knows_own: bool) -> Iterator[str]:
     for pid, nbytes in [holder for holder in holders if not is_own(holder[0])][:_MOST_OTHERS]:
         if process := processes.look(pid):
             rank, rest = identity.rank_of(pid), rest - nbytes
-            whose = "not of this job" if rank is None else f"rank {rank}"
+            whose = "of this job" if identity.is_of_this_job(pid) else "not of this job"
+            whose = whose if rank is None else f"rank {rank}"
             yield f"pid {pid} ({process.name}, {whose}) with {size(nbytes)}"
     if rest >= MARGIN:
         own = "" if knows_own else ", this rank's context among it"

@@ -20,8 +20,8 @@ _RESIDENT = re.compile(r"VmHWM:\s+([0-9]+) kB\nVmRSS:\s+([0-9]+) kB")
 class Meter:
     def __init__(self, pid: int) -> None:
         self.gpus: Sequence[Gpu] = ()
-        self._pid, self._family, self._machine = pid, Family(pid), LiveMachine()
-        self._high_water = 0
+        self._family, self._machine = Family(pid), LiveMachine()
+        self._high_water: dict[int, int] = {}
         self._asker: threading.Thread | None = None
 
     def sample(self, time: float) -> Sample:
@@ -54,11 +54,11 @@ class Meter:
         return list(looks)
 
     def _resident(self, family: set[int]) -> int | None:
-        total = 0
+        total, before, self._high_water = 0, self._high_water, {}
         for pid in family:
             if found := _RESIDENT.search(files.read(f"/proc/{pid}/status", at_once=True) or ""):
                 high_water, resident = (int(kib) << 10 for kib in found.groups())
-                if pid == self._pid and high_water != self._high_water:
-                    resident = self._high_water = high_water  # a peak between two samples
-                total += resident
+                self._high_water[pid] = high_water
+                # If that mark has moved, there was a peak between two samples.
+                total += resident if high_water == before.get(pid) else high_water
         return total or None

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from rankmap import _ranks
-from rankmap._core import processes
+from rankmap._core import files, processes
 from rankmap._core.errors import LauncherError
 from rankmap._core.text import host_name
 from rankmap._machine import cgroups
@@ -34,17 +34,21 @@ sampler.main(order)
 class Log:
     """Whatever goes wrong here, the job goes on."""
 
-    def __init__(self, folder: str, place: Place, simulated: bool) -> None:
+    def __init__(
+        self, folder: str, place: Place, simulated: bool, is_wrapper: bool = False
+    ) -> None:
         self._simulated, self._path = simulated, ""
         self._line: socket.socket | None = None
         self._ended = 0.0
         try:
             self._start(folder, place)
         except Exception as error:
-            # A node's ranks fail alike here, and may not all be running at one moment.
-            with suppress(OSError, LauncherError):
-                if not job.locate(_ranks.ALONE).local_rank:
-                    logfile.complain(folder, error)
+            # One warning for a node. Wrappers fail alike, and may not be running at one moment.
+            with suppress(LauncherError):
+                if is_wrapper and job.locate(_ranks.ALONE).local_rank:
+                    return
+            if logfile.is_first_to_complain(identity.job_key()):
+                logfile.complain(folder, error)
 
     def _start(self, folder: str, place: Place) -> None:
         rank, ranks = job.place()
@@ -58,7 +62,8 @@ class Log:
         order = {**self._change(place), "facts": facts, "path": self._path, "clock": clock}
         order |= {"born": me and me.born}
         order["modules"] = [*(os.path.abspath(p) for p in sys.path if isinstance(p, str)), package]
-        self._line, theirs = socket.socketpair()
+        ends = (files.above_the_streams(end.detach()) for end in socket.socketpair())
+        self._line, theirs = (socket.socket(fileno=end) for end in ends)
         with theirs:
             subprocess.run(
                 [sys.executable, "-I", "-S", "-c", _START, json.dumps(order)],

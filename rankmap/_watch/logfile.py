@@ -7,10 +7,13 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from rankmap._core.turns import Turn
+
 FORMAT, VERSION = "rankmap-log", 1
 SECONDS = 0.5  # between samples
 # With this few rows, thousands of logs are read in seconds.
 _RECENT, _OLDER, _MOST = 60, 120, 300
+_turns: dict[str, Turn] = {}
 
 
 class Sample(NamedTuple):
@@ -102,6 +105,14 @@ class Writer:
             os.replace(draft, self._path)
             lines = len(self._samples)
         self._lines = lines
+
+
+def is_first_to_complain(job: str) -> bool:
+    """Of this job's processes on this node, and only once."""
+    if job in _turns:
+        return False
+    _turns[job] = Turn(f"warning-{job}")
+    return _turns[job].take()
 
 
 def complain(folder: str, error: BaseException) -> None:

@@ -20,6 +20,7 @@ class Place(NamedTuple):
     device: int | None = None
     host: int | None = None
     sharers: int = 1
+    forsaken: Gpu | None = None  # its own GPU, if it is on another
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -51,12 +52,28 @@ def look(machine: Machine, mine: Assignment | None = None) -> Place:
 
 
 def is_own(pid: int) -> bool:
-    return processes.descends_from(pid, os.getpid())
+    """This process and its descendants, less those that are ranks themselves."""
+    if pid == os.getpid() or not processes.descends_from(pid, os.getpid()):
+        return pid == os.getpid()
+    return identity.rank_of(pid) in (None, job.place()[0], job.launchers_rank())
+
+
+def in_fact(machine: Machine, place: Place) -> Place:
+    """Where the rank's memory is, which without `bind` may not be the GPU that is its own."""
+    if not place.gpus or any(machine.occupancy(gpu).held_by(is_own) for gpu in place.gpus):
+        return place
+    for ordinal, gpu in enumerate(machine.visible_gpus().gpus):
+        if (look := machine.occupancy(gpu)).held_by(is_own):
+            others = [pid for pid in look.holders or () if not is_own(pid)]
+            sharers = 1 + sum(map(identity.is_of_this_job, others))
+            mine, share = Assignment(gpu, ordinal, ""), share_of(look, sharers)
+            return Place(mine, share, place.host, sharers, place.gpus[0])
+    return place
 
 
 def share_of(occupancy: Occupancy, sharers: int) -> int | None:
     """An equal part of what is free or this job's, if the driver can tell."""
-    ours = occupancy.held_by(lambda pid: is_own(pid) or identity.rank_of(pid) is not None)
+    ours = occupancy.held_by(lambda pid: is_own(pid) or identity.is_of_this_job(pid))
     if ours is None or occupancy.reading is None:
         return None
     return (occupancy.reading.free + ours) // sharers

@@ -14,7 +14,6 @@ from typing import Any
 
 from rankmap._core import processes
 from rankmap._core.records import Gpu
-from rankmap._core.turns import Turn
 from rankmap._machine import cgroups
 from rankmap._watch import logfile
 from rankmap._watch.figures import Meter
@@ -64,6 +63,8 @@ def main(order: Mapping[str, Any]) -> None:
     for name in ["INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU"]:
         signal.signal(getattr(signal, f"SIG{name}"), signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    while os.open(os.devnull, os.O_WRONLY) <= 2:  # in place of a closed standard error
+        pass
     death = _Death(order["facts"]["pid"], order["born"])
     death.start()
     try:
@@ -79,7 +80,6 @@ class _Scribe:
     def __init__(self, order: Mapping[str, Any]) -> None:
         self._writer = logfile.Writer(order["path"], order["facts"])
         self._folder, self._job = os.path.dirname(order["path"]), order["facts"]["job"]
-        self._turn: Turn | None = None
         self.peak = 0
 
     def write(self, entry: Sample | Mapping[str, Any]) -> None:
@@ -90,10 +90,8 @@ class _Scribe:
             else:
                 self._writer.note(entry)
         except OSError as error:
-            if self._turn is None:
-                self._turn = Turn(f"warning-{self._job}")
-                if self._turn.take():
-                    logfile.complain(self._folder, error)
+            if logfile.is_first_to_complain(self._job):
+                logfile.complain(self._folder, error)
 
 
 def _log(order: Mapping[str, Any], death: _Death) -> None:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rankmap._rules.growth import steady_rate
@@ -45,6 +45,12 @@ class Rank:
     cgroup: str
     kills: list[float]  # when the kernel killed some process of its cgroup
     series: dict[str, Series]  # only for a picture
+    pid: int | None
+
+    @property
+    def lost_a_process(self) -> bool:
+        """A count that is the whole node's may be of anybody's."""
+        return bool(self.kills) and self.cgroup != "node"
 
     @property
     def has_stopped_badly(self) -> bool:
@@ -87,6 +93,7 @@ def of_rank(log: RankLog, now: float, keeps_series: bool) -> Rank:
         log.text("cgroup"),
         list(_kills(log, last_seen)),
         series if keeps_series else {},
+        log.number("pid"),
     )
 
 
@@ -122,12 +129,38 @@ def _kills(log: RankLog, last_seen: float) -> Iterator[float]:
         before = max(before, count)
 
 
+def _as_one(logs: Sequence[Rank]) -> Rank:
+    """A process may have logged several blocks, and be under `exec --log` too."""
+    if len(logs) == 1:
+        return logs[0]
+    # The last block says how it ended, and says more of an error than its wrapper's log does.
+    last = logs[-1] if logs[-1].error else max(logs, key=lambda each: each.last_seen)
+    longest, began = max(logs, key=lambda each: each.last_seen - each.started), logs[0].started
+    peak, series = {}, {}
+    for tier in TIERS:
+        peaks = (each.peak[tier] for each in logs)
+        peak[tier] = max((nbytes for nbytes in peaks if nbytes is not None), default=None)
+        points = sorted(
+            (each.started - began + time, nbytes)
+            for each in logs
+            for time, nbytes in zip(*each.series.get(tier, ()), strict=True)
+        )
+        series[tier] = Series([time for time, _ in points], [nbytes for _, nbytes in points])
+    kills = max((each.kills for each in logs), key=len)
+    return replace(
+        last, started=began, peak=peak, series=series, growth=longest.growth, kills=kills
+    )
+
+
 def by_job(ranks: Iterable[Rank]) -> list[list[Rank]]:
     """Oldest first. Where a launcher has used a name again, a rank that repeats starts a job."""
     jobs: list[dict[int, Rank]] = []
     latest: dict[str, dict[int, Rank]] = {}
     uses: dict[str, int] = defaultdict(int)
+    by_process = defaultdict(list)
     for each in sorted(ranks, key=lambda each: each.started):
+        by_process[each.job, each.rank, each.host, each.pid or each.name].append(each)
+    for each in map(_as_one, by_process.values()):
         key = each.job
         if key not in latest or each.rank in latest[key]:
             jobs.append({})
@@ -163,13 +196,26 @@ def _blame_the_kernel(job: Sequence[Rank]) -> None:
                 victim.ran_out, victim.state = "host", "killed"
 
 
+def stopped_together(job: Sequence[Rank], seconds: float = 1) -> list[Rank]:
+    """The first rank that stopped badly, and those that did within some seconds, in order."""
+    stopped = [each for each in job if each.has_stopped_badly]
+    stopped = [each for each in stopped if not each.is_echo] or stopped
+    stopped.sort(key=lambda each: each.last_seen)
+    return [each for each in stopped if each.last_seen - stopped[0].last_seen <= seconds]
+
+
 def first_to_stop(job: Sequence[Rank]) -> list[Rank]:
     """The ranks whose end wasn't the answer to another's, as far as the logs show."""
-    stopped = [each for each in job if each.has_stopped_badly]
-    stopped.sort(key=lambda each: (each.is_echo, each.last_seen))
-    causes = [each for each in stopped if each.ran_out or (each.error and not each.is_echo)]
-    if causes and causes[0].last_seen - stopped[0].last_seen < 1:
-        return [each for each in causes if each.last_seen - causes[0].last_seen < 1]
-    # A log with no last line is known only to the sample.
-    slack = 0.5 if stopped and stopped[0].state == "silent" else 0.0002
-    return [each for each in stopped if 0 <= each.last_seen - stopped[0].last_seen <= slack]
+    if not (together := stopped_together(job)):
+        return []
+    if ran_out := [each for each in together if each.ran_out]:
+        return ran_out
+    if together[0].error:
+        return [each for each in together if each.error]
+    if together[0].state == "silent":  # a log with no last line is known only to the sample
+        return stopped_together(job, 0.5)
+    # At an abort a launcher kills in its own order, perhaps the rank that called it last.
+    at_once = [each for each in stopped_together(job, 0.05) if not each.error]
+    failed = [each for each in at_once if each.state == "failed"]
+    full = [each for each in at_once if each.nearly_full]
+    return failed or (full if 0 < len(full) < len(at_once) else stopped_together(job, 0.0002))

@@ -121,6 +121,11 @@ class _Watch:
             rank, ranks = job.place()
         facts: dict[str, Any] = {"status": status, "error": type(error).__name__}
         facts["is_echo"] = isinstance(error, RankFailedError)
+        found_on = _in_a_thread(lambda: place.in_fact(self._machine, self._place), 0.4)
+        if found_on and found_on is not self._place:
+            self._place = found_on
+            if self._log:
+                self._log.move(found_on)
         lines = [failure.headline(error, self._place, rank, ranks, ran_out) + outcome]
         lines += failure.trace(error)
         peak = _in_a_thread(self._log.stop, 0.7) if self._log else None

@@ -203,3 +203,29 @@ def test_a_log_stays_short_and_keeps_its_peaks(tmp_path):
     assert times[values.index(2 * GIB)] == pytest.approx(777 / 2, abs=15_000 / 60)
     assert list(times[-60:]) == [step / 2 for step in range(29_940, 30_000)]
     assert json.loads(path.read_text().partition("\n")[0])["version"] == 1
+
+
+def test_a_brief_host_peak_below_a_wrapper(cluster):
+    code = "import time; time.sleep(0.7); b'x' * (200 << 20); time.sleep(0.7)"
+    cluster.command(*EXEC, "sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code)
+    assert cluster.logs()[0]["ranks"][0]["peak"]["host"] > 200 * MIB
+
+
+def test_one_ranks_folder_that_fails(cluster):
+    code = "with rankmap.watch(comm, log='/dev/null/x' if rank else 'logs'): comm.Barrier()"
+    assert cluster.failing_job(3, code).stderr.count("can't log to '/dev/null/x'") == 1
+
+
+def test_closed_streams_do_not_become_the_logs_or_a_claims(cluster):
+    code = """
+        import time
+        with rankmap.watch(log="logs"):
+            rankmap.bind(need=1)
+            errors = [failure(os.write, stream, b"text\\n") for stream in (0, 1, 2)]
+            time.sleep(0.7)
+        report(errors)
+    """
+    program = cluster.nvidia(1).script(code)
+    done = cluster.command("sh", "-c", '"$@" <&- >&- 2>&-', "sh", sys.executable, program)
+    assert cluster.results(program, done, 1) == [["OSError: [Errno 9] Bad file descriptor"] * 3]
+    assert cluster.logs()[0]["ranks"][0]["peak"]["device"] == 500 * MIB

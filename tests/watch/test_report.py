@@ -111,3 +111,43 @@ def test_wrong_calls(capsys, tmp_path):
 def test_steady_growth(mib, rate):
     found = steady_rate(range(1000), [mib(t) * MIB for t in range(1000)])
     assert found == (rate and pytest.approx(rate * MIB, rel=0.15))
+
+
+def ending(folder, *ends):
+    """Each rank's moment, status, its GPU's room in GiB, and its error."""
+    for rank, (moment, status, room, error) in enumerate(ends):
+        rows = [[*row[:3], room * GIB, *row[4:]] for row in SAMPLES]
+        note = {"ended": START + 2 + moment, "status": status, "error": error}
+        write_log(folder, rank, len(ends), rows, note)
+
+
+@pytest.mark.parametrize(
+    "ends",
+    [
+        [(0, -9, 70, ""), (0.003, -9, 0, "")],  # MPI_Abort, by a rank that had filled its GPU
+        [(0, -9, 70, ""), (0.003, 1, 70, "")],
+        [(0.006, 1, 70, "RuntimeError"), (0, -9, 70, "")],  # its peer's socket has closed
+    ],
+)
+def test_the_launchers_order_of_killing_does_not_set_the_blame(capsys, tmp_path, ends):
+    ending(tmp_path, *ends)
+    assert report(capsys, tmp_path, "--json")["jobs"][0]["stopped_first"] == [1]
+
+
+def test_one_process_s_logs_are_one_rank(capsys, tmp_path):
+    for rank, starts in enumerate([(0, 3, 6), (0, 7, 14)]):
+        for start in starts:
+            end = {"ended": START + start + 2, "status": 0, "device_peak": GIB - start}
+            write_log(tmp_path, rank, 2, SAMPLES, end, pid=100 + rank, started=START + start)
+    ranks = report(capsys, tmp_path, "--json")["ranks"]
+    assert [(each["peak"]["device"], each["last_seen"] - START) for each in ranks] == [
+        (GIB, 8),
+        (GIB, 16),
+    ]
+
+
+@pytest.mark.parametrize("cgroup", ["node", "cgroup 1:2"])
+def test_a_kill_of_some_other_process(capsys, tmp_path, cgroup):
+    write_log(tmp_path, 0, 1, SAMPLES, {"ended": START + 2, "status": 0, "kills": 1}, cgroup=cgroup)
+    (job,) = report(capsys, tmp_path, "--json")["jobs"]
+    assert job["out_of_memory"] == ("Out of" in report(capsys, tmp_path)) == (cgroup != "node")

@@ -270,3 +270,56 @@ def test_cures_on_80_gib(asked, held, share, sharers, free, expected):
 )
 def test_the_size_that_was_asked_for(text, nbytes):
     assert asked_for(RuntimeError(text)) == nbytes
+
+
+@pytest.mark.slow
+def test_a_failed_ranks_workers_end_with_it(cluster):
+    code = """
+        import subprocess, time
+        subprocess.Popen(["sleep", "60"])  # it holds the job's streams
+        with rankmap.watch(comm):
+            open("failed", "w").close()
+            1 / 0 if rank else time.sleep(60)
+    """
+    assert cluster.failing_job(2, code, "torch", timeout=40).returncode == 1
+    assert seconds_since_the_failure(cluster) < 5
+
+
+@pytest.mark.slow
+def test_ranks_that_never_bound_and_all_use_gpu_0(cluster):
+    code = """
+        held = take(3)
+        comm.Barrier()
+        take(4) if rank else comm.Barrier()
+    """
+    start = TAKE.replace("        rankmap.bind(comm)\n", "")
+    done = cluster.nvidia(2).with_runtime().failing_job(2, start + code, timeout=90)
+    assert f"rank 1 of 2 on {HOST}, with GPU 0" in done.stderr
+    assert rows(done)["held"] == "3.5 GiB"
+    assert rows(done)["likely cure"].startswith("fewer sharers")
+    assert "bind would have put it on GPU 1" in done.stderr
+
+
+@pytest.mark.slow
+def test_ranks_that_a_program_started_itself_are_not_foreign(cluster):
+    code = """
+        import torch, torch.distributed as dist
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            assert dist.get_world_size() == 2
+            with rankmap.watch(dist.group.WORLD):
+                rankmap.bind(dist.group.WORLD)
+                held = [torch.empty(3 << 28, device="cuda")]
+                dist.barrier()
+                torch.empty(1 << 30, device="cuda") if rank else dist.barrier()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+    """
+    program = cluster.nvidia(1).with_runtime().script(code)
+    said = rows(cluster.command(sys.executable, program, timeout=90))
+    assert said["likely cure"].startswith("fewer sharers")
+
+
+def test_a_memory_error_with_no_size(cluster):
+    done = cluster.failing_job(1, "with rankmap.watch(): [0] * (1 << 44)")
+    assert rows(done)["likely cure"].startswith("a smaller problem")
