@@ -1,10 +1,11 @@
 """Putting a rank on its GPU."""
 
+import os
 import warnings
 from typing import Literal
 
 from rankmap import _binding, _budget, _machine, _ranks
-from rankmap._binding import needs
+from rankmap._binding import claiming, needs
 from rankmap._binding.binding import Binding, followers, too_late_to_isolate
 from rankmap._binding.foresight import refuse_what_would_fail
 from rankmap._binding.planning import plan_own_part, with_its_cores
@@ -85,6 +86,7 @@ def bind(
             need = None if need is None else byte_count("need", need)
             wait = needs.seconds("wait", wait)
             machine, launch = _machine.current(), job.locate(team)
+            earlier = Binding.in_force(machine)
             options = frozenset(name for name in asked if asked[name])
             binding, to_apply = _decide(team, machine, launch, device, policy, options, wanted)
             if require_gpu and not binding.assignment.abstains:
@@ -95,6 +97,8 @@ def bind(
         if binding:
             binding.undo(error)
         raise
+    if earlier and earlier.needs and earlier.thread == binding.thread and not binding.is_renewal:
+        claiming.give_up(machine, set(earlier.assignment.gpus) - set(binding.assignment.gpus))
     for follow in list(followers):
         follow(machine, binding.assignment)
     return bound
@@ -164,12 +168,13 @@ def _make_room(
 ) -> None:
     mine = binding.assignment
     chooses = binding.policy == FREEST and not binding.is_renewal and mine.gpu is not None
-    if need is not None and need <= binding.need:
+    if need is not None and need <= binding.needs.get(os.getpid(), -1):
         need = None  # it has that already, and may have spent it
     if team.on_any_rank(need is not None or chooses)[0]:
         ask = needs.Ask(mine, need, chooses, wait)
         mine = needs.secure(team, machine, launch, ask, BIND, binding.changes)
-        binding.need = max(binding.need, need or 0)
+        if need is not None or chooses:
+            binding.needs[os.getpid()] = need or 0
     if policy == FREEST:
         mine = with_its_cores(team, machine, launch, mine, "pin_cpus" in options)
     binding.assignment = mine

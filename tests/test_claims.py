@@ -371,3 +371,89 @@ def test_no_room_is_given_twice(rooms, data):
         assert grant is None or len(set(grant) & {o.uuid for o in wish.offers}) == wish.gpus
         spent.update(dict.fromkeys(grant or (), wish.need + 1))
     assert all(spent[str(n)] <= room for n, room in enumerate(rooms))
+
+
+def test_a_job_in_which_only_one_rank_names_a_need(cluster):
+    code = """
+        rankmap.bind(comm, need=None if rank else "10GiB")
+        share = rankmap.nbytes_avail_mapper()["device"]
+        comm.Barrier()
+        report([share, rankmap.memory().free])
+    """
+    (first, free), (second, _) = cluster.nvidia(BIG).job(2, code)
+    assert 0.95 * free < first + second <= free
+    assert first > second + 9 * GIB
+
+
+def test_a_job_inside_one_wrapper_divides_that_claim(cluster, start):
+    cluster.nvidia(BIG, BIG)
+    other = start()
+    other("bind(need='10GiB')")
+    code = "report([rankmap.nbytes_avail_mapper(c)['device'] / GIB for c in (comm, None)])"
+    launcher = [*EXEC, "--gpus=2", "--need=60GiB", "--", *cluster.mpi.mpirun]
+    first, second, third = cluster.job(3, code, launcher=launcher)
+    assert first + third == [(60 + 10 / 2) / 2 - 0.625] * 4  # less a context
+    assert second == [79.375] * 2
+
+
+def test_a_descendants_own_claim_comes_out_of_its_wrappers(cluster, start):
+    cluster.nvidia(BIG)
+    wrapped, other = start(*EXEC, "--need=60GiB", "sh", "-c", '"$@"; exit', "sh"), start()
+    assert wrapped("[bind(policy='freest'), share()]")[1] > 79 * 1024
+    before = other("share()")
+    assert wrapped("take(30 * GIB)")
+    assert other("share()") == before
+
+
+def test_ranks_that_claim_again_are_counted_once(cluster):
+    code = "report([rankmap.bind(comm, need=n * GIB).ordinal for n in (30, 31)])"
+    assert cluster.nvidia(BIG).job(2, code, through=[*EXEC, "--need=30GiB"]) == [[0, 0]] * 2
+
+
+def test_a_forked_child_claims_for_itself(cluster):
+    code = """
+        rankmap.bind(need="50GiB")
+        if not os.fork():
+            report(failure(rankmap.bind, need="50GiB"))
+            os._exit(0)
+        os.wait()
+    """
+    assert cluster.nvidia(BIG).python(code).startswith("DoesNotFitError")
+
+
+def test_a_move_gives_the_old_claim_up(cluster, start):
+    cluster.nvidia(BIG, BIG)
+    call = "[bind(need='70GiB'), bind(need='70GiB', device=rankmap.visible_devices()[1])]"
+    assert [start()(call), start()("share()")] == [[0, 1], 81280 - 500]  # its context stays
+
+
+def test_what_no_wait_would_free_and_a_gpu_that_is_ones_own(cluster, start):
+    cluster.nvidia(Card(80 * GIB, reserved=GIB), Card(exclusive=True))
+    one = start()
+    assert "No wait would" in one("bind(need='79GiB', wait=5)")
+    assert "No wait would" in one("[bind(), take(50 * GIB), bind(need='40GiB', wait=5)]")
+    cluster.nvidia(Card(exclusive=True), processes="hosts")
+    one.kill()
+    assert start()("[bind(), bind(need=GIB + 1), share() > 1024]") == [0, 0, True]
+
+
+@pytest.mark.parametrize(
+    ("rooms", "needs"), [((80, 60), (35, 35, 28, 28)), ((79, 79), (36, 30, 24, 24, 21, 21))]
+)
+def test_needs_that_fit_only_one_way(rooms, needs):
+    offers = tuple(Vacancy(str(n), {str(n): room}, {}) for n, room in enumerate(rooms))
+    assert None not in allot([Wish(need, 1, offers) for need in needs])
+
+
+@pytest.mark.torch
+def test_a_placement_has_its_ranks_own_claim(cluster, start):
+    cluster.nvidia(Card(40 * GIB)).with_runtime()
+    start()("bind(policy='freest')")
+    code = """
+        import torch
+        rankmap.bind(need="30GiB")
+        model = torch.nn.Linear(1 << 16, 1 << 16, bias=False, device="meta")
+        room = rankmap.models.plan_placement(model).max_memory[0]
+        report(room / rankmap.nbytes_avail_mapper()["device"])
+    """
+    assert 0.99 < cluster.python(code) <= 1

@@ -44,7 +44,10 @@ class Binding:
         self.policy = policy  # "" if the device was named
         self.options = options  # the arguments of `bind` that it was made with, by name
         self.gpus = gpus  # as it was asked for
-        self.need = -1  # the most that it has claimed
+        self.needs: dict[
+            int, int
+        ] = {}  # the most that it has claimed, by pid: a fork inherits none
+        self.thread = threading.get_ident()
         self._machine = machine
         self.changes = ExitStack()
         self._capped: frozenset[str] = frozenset()
@@ -59,7 +62,7 @@ class Binding:
     def renewed(self) -> "Binding":
         """The same again, for a second call. Undoing it takes back only what that call changes."""
         again = Binding(self._machine, self.assignment, self.policy, self.options, self.gpus)
-        again._capped, again.need, again.is_renewal = self._capped, self.need, True
+        again._capped, again.needs, again.is_renewal = self._capped, dict(self.needs), True
         return again
 
     def undo(self, error: BaseException) -> None:

@@ -3,14 +3,14 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TypeVar
 
 from rankmap._binding import tenants
 from rankmap._binding.tenants import Tenants
 from rankmap._core.errors import DoesNotFitError
-from rankmap._core.records import Launch
+from rankmap._core.records import Gpu, Launch
 from rankmap._core.text import host_name
 from rankmap._machine import claim_files
 from rankmap._machine.machine import Machine
@@ -105,3 +105,11 @@ def _drop_outdated(machine: Machine) -> None:
         ):
             own.remove(claim)
             claim_files.withdraw(claim.name)
+
+
+def give_up(machine: Machine, gpus: Iterable[Gpu]) -> None:
+    """Withdraw what `bind` has claimed on GPUs that this process has left."""
+    uuids = {gpu.uuid for gpu in gpus}
+    for claim in machine.claims():
+        if claim.kind.startswith(tenants.BIND) and set(claim.levels) <= uuids:
+            claim_files.withdraw(claim.name)  # only if it is this process's

@@ -19,7 +19,7 @@ from rankmap._machine.machine import Machine
 from rankmap._ranks.signals import let_through
 from rankmap._ranks.team import Team
 from rankmap._rules import launcher_sets, vacancy
-from rankmap._rules.sharing import CONTEXT, MARGIN
+from rankmap._rules.sharing import CONTEXT, MARGIN, PAGE
 from rankmap._rules.vacancy import Vacancy, Wish
 
 _POLL_SECONDS = 0.5
@@ -73,7 +73,8 @@ def secure(
 class _Search:
     def __init__(self, team: Team, machine: Machine, launch: Launch, ask: Ask) -> None:
         self._team, self._machine, self._launch, self._ask = team, machine, launch, ask
-        self._need, self._gpus = min(ask.need or 0, MOST_BYTES), ask.mine.gpus
+        # Budgets are rounded down to a page, and must still cover the need.
+        self._need, self._gpus = -(-min(ask.need or 0, MOST_BYTES) // PAGE) * PAGE, ask.mine.gpus
         if ask.chooses:
             # Ranks that see no claims, as on a simulated machine, still spread out.
             visible = machine.visible_gpus().gpus
@@ -114,29 +115,46 @@ class _Search:
                 for p in pools.memory_pools(machine, gpu)[0]
                 if p.tier == "device" or pools.is_unified(gpu)
             ]
-            total = machine.tightest_memory(gpu).total
+            whole = machine.tightest_memory(gpu)
         except MemoryQueryError:
             if not (gpu and self._ask.chooses):
                 raise
             return Vacancy(gpu.uuid, {"": 0}, {"": 0}, obstacle="its memory can't be read")
         charge = 0 if gpu is None else MARGIN if machine.has_context(gpu) else CONTEXT
+        total = whole.free + whole.used - (held(machine, gpu) if gpu else 0)
         rooms, totals, others = {}, {}, set()
         for pool in own:
             claims = tenants.in_pool(gpu, pool) if gpu else []
-            theirs = [t for t in claims if t.claim.token not in (tenants.token, tenants.wrapper)]
-            others |= {(t.claim.token, t.is_open) for t in theirs}
+            others |= {(t.claim.token, t.is_open) for t in claims if not tenants.is_own(t)}
             key = f"{pool.key} of {self._team.rank} {gpu}" if pool.scope == "rank" else pool.key
-            rooms[key] = pool.free - (pool.overhead - charge) - sum(t.unspent for t in theirs)
+            rooms[key] = pool.free - (pool.overhead - charge) - sum(t.unspent for t in claims)
             totals[key] = max(total, rooms[key]) if pool.scope != "rank" else rooms[key]
         if gpu is None:
             return Vacancy("", rooms, totals)
         status = machine.status(gpu)
         is_exclusive = status.exclusive and not machine.has_sharing_daemon()
         is_taken = others or any(each.pid != os.getpid() for each in status.processes)
-        obstacle = "it is in exclusive mode, and taken" if is_exclusive and is_taken else ""
+        obstacle = (
+            "it is in exclusive mode, and taken"
+            if is_exclusive and is_taken and charge == CONTEXT
+            else ""
+        )
+        credits = {
+            f"{t.claim.token} {t.uuid}": t.unspent
+            for t in tenants.on([gpu.uuid])
+            if tenants.is_own(t)
+        }
         sharers = sum(is_open for _, is_open in others)
         return Vacancy(
-            gpu.uuid, rooms, totals, charge, sharers, is_exclusive, gpu.integrated, obstacle
+            gpu.uuid,
+            rooms,
+            totals,
+            charge,
+            sharers,
+            is_exclusive,
+            gpu.integrated,
+            obstacle,
+            credits,
         )
 
     def assignment(self) -> Assignment:
@@ -194,7 +212,7 @@ def held(machine: Machine, gpu: Gpu) -> int:
 
 
 def _room(offer: Vacancy) -> int:
-    return max(0, min(offer.rooms.values()) - offer.charge)
+    return max(0, offer.room)
 
 
 class _Notice:

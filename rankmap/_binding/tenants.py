@@ -29,6 +29,7 @@ class Tenant(NamedTuple):
     unspent: int
     is_open: bool  # it has named no need, so it counts as a sharer
     has_models: bool
+    wrapper: str  # the token of the wrapper above it, whose claim its own comes out of
 
     def __str__(self) -> str:
         promise = "a sharer" if self.is_open else f"{size(self.unspent)} claimed and unspent"
@@ -61,11 +62,7 @@ class Tenants:
         self.claims, self._launch = claims, launch
         self._job = own_job(launch) if claims else ""
         self._wrappers = {c.pid: c.token for c in claims if c.kind.startswith(WRAPPER) and c.pid}
-        self.token = claim_files.own_token()
-        # With no claim of its own, a process lives on that of the wrapper above it.
-        self.wrapper = self._wrapper_above(os.getpid())
-        has_own = any(claim.token == self.token for claim in claims)
-        self.lives_on = self.token if has_own else self.wrapper
+        self.own_tokens = {claim_files.own_token(), self._wrapper_above(os.getpid())} - {""}
         self._machine = machine
         self._found: dict[str, list[Tenant]] = {}
 
@@ -104,8 +101,9 @@ class Tenants:
         # Where the driver can't tell, nothing counts as spent.
         for pid, nbytes in (self._machine.occupancy(gpu).holders or {}).items():
             spent[tokens.get(pid) or self._wrapper_above(pid)] += nbytes
-        for claim in highest.values():  # what is claimed below a wrapper comes out of its claim
-            spent[self._wrapper_above(claim.pid)] += claim.levels[gpu.uuid]
+        above = {token: self._wrapper_above(claim.pid) for token, claim in highest.items()}
+        for token, claim in highest.items():
+            spent[above[token]] += max(claim.levels[gpu.uuid], spent[token])
         return [
             Tenant(
                 gpu.uuid,
@@ -114,6 +112,7 @@ class Tenants:
                 max(0, level - spent[token]),
                 all(each.kind.endswith(" open") for each in by_token[token]),
                 any(each.kind == MODEL for each in by_token[token]),
+                above[token],
             )
             for token, claim in highest.items()
         ]
@@ -131,7 +130,7 @@ class Tenants:
         return [t for t in every if pool.kind == "ram" or self.is_own(t) or self.is_of_job(t)]
 
     def is_own(self, tenant: Tenant) -> bool:
-        return tenant.claim.token == self.lives_on
+        return tenant.claim.token in self.own_tokens
 
     def is_of_job(self, tenant: Tenant) -> bool:
         return bool(self._job) and tenant.claim.job == self._job
@@ -143,19 +142,22 @@ class Tenants:
     def added_to(self, gpu: Gpu, pool: Pool) -> Pool:
         if not (tenants := self.in_pool(gpu, pool)):
             return pool
-        own = [each for each in tenants if self.is_own(each)]
-        promised = sum(each.unspent for each in own if each.uuid == gpu.uuid)
-        if (
-            own and self.lives_on != self.token and own[0].claim.job != self._job
-        ):  # a wrapper around this whole job
-            promised //= self._launch.local_size
-        charge = min(promised, pool.overhead - pool.held)
+        # A wrapper's claim is left to the claimants below it, if there are any.
+        heirs = Counter((each.wrapper, each.uuid) for each in tenants)
+        active = [each for each in tenants if not heirs[each.claim.token, each.uuid]]
+        own = [each for each in tenants if self.is_own(each) and each.uuid == gpu.uuid]
+        promised = sum(t.unspent // (heirs[t.claim.token, t.uuid] or 1) for t in own)
+        is_the_jobs = bool(own) and all(
+            t.claim.token != claim_files.own_token() and t.claim.job != self._job for t in own
+        )
+        charge = 0 if is_the_jobs else min(promised, pool.overhead - pool.held)
         claims = Claimed(
             sum(each.unspent for each in tenants),
             promised - charge,
             bool(own),
-            len(tenants),
-            sum(each.is_open for each in tenants),
+            is_the_jobs,
+            len(active),
+            len(active) if any(map(self.is_of_job, active)) else sum(t.is_open for t in active),
             tuple(str(each) for each in tenants if not self.is_own(each)),
         )
         return pool._replace(overhead=pool.overhead - charge, claims=claims)

@@ -243,8 +243,9 @@ class Claimed(NamedTuple):
     unspent: int
     promised: int  # this rank's part of that, less its context
     is_claimant: bool
+    is_the_jobs: bool  # its claim is that of a wrapper around the whole job
     claimants: int
-    open_ended: int  # those that have named no need
+    sharers: int  # those with which a rank that has no claim divides the rest
     others: tuple[str, ...]  # for people to read
 
 

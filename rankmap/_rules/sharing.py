@@ -111,13 +111,14 @@ def divide(pool: Pool, totals: Tally, absent: Absent) -> PoolShare:
         sharers += assumed
     overhead += assumed * (pool.held + (CONTEXT if pool.contexts else 0))
     share = max(0, free - overhead) // sharers
-    if claims := pool.claims:
-        # Claimants divide what none of them has claimed. One that named a need is held to that
-        # by a rank that has claimed nothing, since it can't know of that rank.
+    if (claims := pool.claims) and claims.is_the_jobs:
+        own = claims.promised + min(free, free // claims.claimants)
+        share = max(0, own - overhead) // sharers
+    elif claims:
+        # Claimants divide what none of them has claimed.
         inside = totals.get(_claimants_key(pool), (0, 0, 0))[2]
-        sharers += max(0, claims.claimants - inside) if inside else claims.open_ended
-        rest = free - overhead
-        share = max(0, claims.promised + min(rest, rest // sharers))
+        sharers += max(0, claims.claimants - inside) if inside else claims.sharers
+        share = max(0, claims.promised + min(free - overhead, (free - overhead) // sharers))
     if pool.contexts or pool.tier == "device":
         share -= share % PAGE
     return PoolShare(pool, free, overhead, sharers, assumed, share)

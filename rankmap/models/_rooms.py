@@ -32,7 +32,8 @@ def divide_gpus(
     machine, launch = _machine.current(), job.locate(team)
     tenants = claiming or Tenants(machine, machine.claims(), launch)
     me = -1 if launch.local_rank is None else launch.local_rank
-    present, callers = zip(*team.neighbour_objects((me, tenants.lives_on)), strict=True)
+    present, tokens = zip(*team.neighbour_objects((me, tenants.own_tokens)), strict=True)
+    callers = set().union(*tokens)
 
     def is_rival(tenant: Tenant) -> bool:
         """The callers divide their own claims anew, except those of models claimed before."""
@@ -128,11 +129,18 @@ def _room_on(
         return "it is in exclusive mode, and taken"
     pools = [pool for pool in pools if pool.tier == "device" or gpu.unified]
     for place, pool in enumerate(pools):
-        claimed = sum(each.unspent for each in tenants.in_pool(gpu, pool) if is_rival(each))
-        pools[place] = pool._replace(free=max(0, pool.free - claimed))
-    # A rank whose claim is taken off is no longer an unknown sharer.
-    absent = max(0, absent - sum(map(tenants.is_of_job, rivals)))
-    absent += sum(each.is_open for each in rivals)
+        every = tenants.in_pool(gpu, pool)
+        ours, theirs = [t for t in every if not is_rival(t)], [t for t in every if is_rival(t)]
+        rest = pool.free - sum(each.unspent for each in every)
+        # As in a budget. This process's own earlier models take no part of the rest.
+        sharers = sum(
+            not tenants.is_own(t) and (t.is_open or bool(ours) or tenants.is_of_job(t))
+            for t in theirs
+        )
+        part = min(rest, rest * (len(ours) or 1) // ((len(ours) or 1) + sharers))
+        pools[place] = pool._replace(free=max(0, sum(each.unspent for each in ours) + part))
+    # A rank whose claim is counted is no longer an unknown sharer.
+    absent = max(0, absent - sum(tenants.is_of_job(t) and not tenants.is_own(t) for t in rivals))
     # Every unified GPU of the node draws on the one host, and so do the ranks on other GPUs.
     kinds = [other.unified for other in machine.node().gpus]
     on_host = max(1, sum(kinds), 1 if all(kinds) else launch.local_size)
