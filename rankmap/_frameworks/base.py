@@ -1,5 +1,6 @@
 """What rankmap needs from an array library. Devices are given by ordinal."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ class ArrayLibrary(ABC):
         return self._module.concatenate(list(parts))
 
     def copy(self, array: Any) -> Any:
-        return array.copy()
+        return copy.copy(array)
 
     def home(self, array: Any) -> object | None:
         """The GPU that holds an array, or None if it is on the host."""
