@@ -11,9 +11,9 @@ from typing import Any
 from rankmap.models._extra import need
 
 
-def keep_in_step(module: Any, mesh: Any, device: Any) -> None:
+def keep_in_step(module: Any, mesh: Any, device: Any, barrier: Callable[[], None]) -> None:
     """A mesh can be copied and pickled with the module, which its group can't."""
-    _take_rank_0s_state(mesh.get_group(), device)
+    _take_rank_0s_state(mesh.get_group(), device, barrier)
     if callable(generate := getattr(module, "generate", None)):
         # A program may have seeded its ranks apart since, or drawn on only one of them.
         wrapper = partial(_generate, generate, mesh, device)
@@ -27,12 +27,14 @@ def _generate(
     return generate(*args, **kwargs)
 
 
-def _take_rank_0s_state(group: Any, device: Any) -> None:
+def _take_rank_0s_state(group: Any, device: Any, barrier: Callable[[], None] | None = None) -> None:
     torch = need("torch")
     dist, gpus = torch.distributed, device.type != "cpu" and getattr(torch, device.type)
     states = [torch.get_rng_state(), *([gpus.get_rng_state(device)] if gpus else [])]
     joined = torch.cat(states)
     joined = joined.to(device) if "nccl" in dist.get_backend(group) else joined
+    if barrier:
+        barrier()  # a rank that has failed must not leave the others in torch's broadcast
     dist.broadcast(joined, dist.get_global_rank(group, 0), group)
     own, *others = (part.clone() for part in joined.cpu().split(list(map(len, states))))
     torch.set_rng_state(own)

@@ -105,8 +105,7 @@ def _apply(team: Team, group: Any, module: Any, splits: dict[str, Split], own_de
         # An embedding's gradient would otherwise stay whole on every rank.
         if parameter.requires_grad and hasattr(parameter, "placements"):
             parameter.register_hook(partial(meshes.redistribute, placement=parameter.placements[0]))
-    team.barrier()
-    _sampling.keep_in_step(module, meshes.own, device)
+    _sampling.keep_in_step(module, meshes.own, device, team.barrier)
 
 
 def _dims_to_cut(module: Any, splits: dict[str, Split]) -> dict[int, int | None]:
