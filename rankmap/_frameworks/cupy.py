@@ -24,6 +24,12 @@ class Adapter(Framework):
             start += len(part)
         return joined
 
+    def copy(self, array: Any) -> Any:
+        with array.device:  # its own `copy` would load a kernel too
+            twin = self._module.empty(array.shape, array.dtype)
+            self._module.copyto(twin, array)
+        return twin
+
     def home(self, array: Any) -> object:
         return int(array.device.id)
 
