@@ -1,6 +1,7 @@
 """CuPy, for CUDA or for ROCm."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from rankmap import _vendors
@@ -25,9 +26,12 @@ class Adapter(Framework):
         return joined
 
     def copy(self, array: Any) -> Any:
-        with array.device:  # its own `copy` would load a kernel too
-            twin = self._module.empty(array.shape, array.dtype)
-            self._module.copyto(twin, array)
+        # The pool keeps each stream's blocks apart. On the program's own, this would be cut from a
+        # large block that the function has just freed, and pin it.
+        with array.device:
+            with getattr(self._module.cuda.Stream, "ptds", None) or nullcontext():
+                twin = self._module.empty(array.shape, array.dtype)
+            self._module.copyto(twin, array)  # the array's own `copy` would load a kernel
         return twin
 
     def home(self, array: Any) -> object:
