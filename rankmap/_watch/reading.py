@@ -99,10 +99,9 @@ def _parse(text: bytes) -> Any:
 
 def _read_body(body: bytes, facts: dict[str, Any]) -> Sequence[Sequence[Any]]:
     """Add the notes to `facts`, and return the samples by column."""
-    whole = body[: body.rfind(b"\n") + 1]
-    entries = _parse(b"[" + whole[:-1].replace(b"\n", b",") + b"]")
-    if entries is None:
-        entries = [_parse(line) for line in whole.split(b"\n")]
+    entries = _parse(b"[" + body.rstrip().replace(b"\n", b",") + b"]")
+    if entries is None:  # no part of a line is valid by itself
+        entries = [_parse(line) for line in body.split(b"\n")]
     rows = [entry for entry in entries if type(entry) is list and len(entry) >= _WIDTH]
     for note in (entry for entry in entries if type(entry) is dict):
         facts.update(note)

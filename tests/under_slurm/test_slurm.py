@@ -100,10 +100,29 @@ def test_torchs_variables_that_a_batch_script_exported(cluster):
     wrap = f"--wrap=export RANK=0 LOCAL_RANK=0 WORLD_SIZE=2; {check}"
     document = json.loads(sbatch(cluster, "-n2", "--gpus-per-node=2", wrap))
     assert [rank["device"]["physical_index"] for rank in document["ranks"]] == [0, 1]
-    assert [finding["code"] for finding in document["findings"]] == ["launchers-disagree"]
+    codes = [finding["code"] for finding in document["findings"]]
+    assert codes == ["launchers-disagree", "gpu-aware-mpi"]
 
 
 def test_a_batch_script_with_no_srun(cluster):
     code = "import rankmap; rankmap.bind(policy='block'); print(rankmap.physical_device().reason)"
     log = sbatch(cluster, "-n4", "--gpus-per-node=4", f'--wrap={sys.executable} -c "{code}"')
     assert "(a lone process) of 1" in log
+
+
+def test_watch_ends_a_step_and_two_steps_logs_are_told_apart(cluster):
+    code = """
+        with rankmap.watch(comm, log="logs"):
+            rankmap.bind(comm, policy="freest", need="1GiB")
+            if rank:
+                raise RuntimeError("CUDA error: out of memory")
+            comm.Barrier()
+    """
+    for _ in range(2):
+        done = cluster.failing_job(2, code, launcher=["srun", "--gpus-per-node=2"], timeout=60)
+        assert done.returncode
+        assert done.stderr.count("rankmap: rank 1 of 2") == 1
+    jobs = cluster.logs()[0]["jobs"]
+    assert [(job["size"], job["stopped_first"], "." in job["job"]) for job in jobs] == [
+        (2, [1], False)
+    ] * 2

@@ -53,10 +53,10 @@ def test_a_file_cut_at_any_byte_is_read_up_to_the_cut(capsys, tmp_path):
     whole = path.read_bytes()
     for length in range(whole.index(b"\n"), len(whole) + 1):
         path.write_bytes(whole[:length])
-        rows = min(4, whole[:length].count(b"\n") - 1)
+        rows = min(4, whole[: length + 1].count(b"\n") - 1)  # an editor may drop the last one
         (rank,) = report(capsys, tmp_path, "--json")["ranks"]
         assert rank["peak"]["device"] == ((rows - 1) * MIB if rows > 0 else None)
-        assert rank["state"] == ("finished" if length == len(whole) else "silent")
+        assert rank["state"] == ("finished" if length >= len(whole) - 1 else "silent")
 
 
 def test_other_files_are_named_and_skipped(capsys, tmp_path):
