@@ -92,10 +92,9 @@ class _Watch:
             return
         world = self._world()
         if not (world or self._alarm):
-            if text := self._report(error, status, ""):
-                with suppress(Exception):
-                    sys.stderr.write(text)
-                    sys.stderr.flush()
+            with suppress(Exception):  # nothing may take the place of the program's own error
+                sys.stderr.write(self._report(error, status, ""))
+                sys.stderr.flush()
             return
         try:
             ending.die_within(4.5)
