@@ -256,7 +256,9 @@ class Cluster:
         """Run under torchrun with no MPI library. `comm` is torch's world."""
         start = START_TORCH.format(backend=backend, size=ranks)
         env = {"MPI4PY_LIBMPI": "/no/such/libmpi.so", **(env or {})}
-        return self.torchrun(ranks, start + textwrap.dedent(code), env=env)
+        # gloo's threads may abort an interpreter that exits while its group is alive.
+        end = "\nif dist.is_initialized():\n    dist.destroy_process_group()\n"
+        return self.torchrun(ranks, start + textwrap.dedent(code) + end, env=env)
 
     def over(self, transport):
         """The method that runs a job whose `comm` is of that kind."""

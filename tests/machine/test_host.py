@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 
 import pytest
 
@@ -226,7 +227,8 @@ def test_a_recording_keeps_the_kinds_of_its_limits(cluster):
         resource.setrlimit(resource.RLIMIT_DATA, (4 * GIB, 4 * GIB))
         report(main(["check", "--record", "m.json"]))
     """
-    assert cluster.nvidia(2).python(code, TMPDIR="/dev/shm") == 0
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:  # past the stand-in's /dev/shm
+        assert cluster.nvidia(2).python(code, TMPDIR=scratch) == 0
     for rank in cluster.report("--simulate", "m.json", "--ranks", 2)[1]["ranks"]:
         assert rank["budget"]["disk"] <= rank["budget"]["host"]
         assert rank["budget"]["host"] // GIB == 3

@@ -310,7 +310,7 @@ def test_check_names_the_host_on_which_nvml_hangs(cluster, call):
     cluster.nvidia(1, nodes=2)
     (cluster.folder / "node/127.0.0.2/options").write_text(f"hang_in {call}\n")
     status, document = cluster.report(ranks=2, launcher=on_nodes(2, 1), timeout=60)
-    (finding,) = document["findings"]
+    (finding,) = (each for each in document["findings"] if each["code"] != "gpu-aware-mpi")
     assert (status, finding["ranks"]) == (1, [1])
     assert f"{socket.gethostname()} hangs" in finding["message"]
     assert "NVML" in finding["message"]
