@@ -1,33 +1,73 @@
 """Test a solver on a machine that you don't have."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 
-from rankmap import _machine
-from rankmap._core.errors import whole_number
-from rankmap._machine.recorded import RecordedMachine
+from rankmap import _binding, _machine, _ranks
+from rankmap._core.errors import byte_count
+from rankmap._core.text import count
+from rankmap._machine.spendable import SpendableMachine
+from rankmap._ranks import job
 
 __all__ = ["simulate"]
 
 
+class _Simulation:
+    """The machine of a `simulate` block."""
+
+    def __init__(self, machine: SpendableMachine) -> None:
+        self._machine = machine
+
+    def allocate(self, nbytes: int | str) -> object:
+        """Take memory of this rank's device, until the result is dropped.
+
+        No real memory is taken, and other ranks don't see it. It keeps to the caps that
+        `bind(limit_memory=True)` and `max_batch_size` set.
+
+        Args:
+            nbytes: A number of bytes, or text such as "20GiB".
+
+        Returns:
+            The block that holds it.
+
+        Raises:
+            MemoryError: There is less room than that. `is_oom` knows this error.
+
+        Example:
+            >>> with rankmap.testing.simulate("1x16GiB") as machine:
+            ...     block = machine.allocate("10GiB")
+            ...     print(rankmap.memory())
+            6.0 GiB free of 16.0 GiB (simulated)
+        """
+        if self._machine not in _machine.overrides:
+            raise ValueError("This simulation has ended.\nAllocate inside its `with` block.")
+        mine = _binding.own_assignment(self._machine, job.locate(_ranks.ALONE))
+        return self._machine.allocate(mine.gpu, byte_count("nbytes", nbytes))
+
+
 @contextmanager
 def simulate(
-    machine: str | os.PathLike[str], *, mask: str | None = None, used: int = 0
-) -> Iterator[None]:
+    machine: str | os.PathLike[str],
+    *,
+    mask: str | None = None,
+    used: int | str | Iterable[int | str] = 0,
+) -> Iterator[_Simulation]:
     """Answer every rankmap call in this process from a simulated machine, until the block ends.
 
     Args:
-        machine: A shorthand such as "4x80GiB", a file from `rankmap check --record`, or the XML
-            of hwloc's `lstopo`.
+        machine: A shorthand such as "4x80GiB" or "1x80GiB+1x16GiB", a file from
+            `rankmap check --record`, or the XML of hwloc's `lstopo`.
         mask: Takes the place of CUDA_VISIBLE_DEVICES. The real masks are set aside.
-        used: How many more bytes are in use on each GPU.
+        used: How many more bytes are in use: one size for all GPUs, or a list with one for each,
+            in the machine's order.
 
     Returns:
-        A context manager.
+        A context manager. It gives the machine, whose `allocate(nbytes)` takes memory of this
+        rank's device until the result is dropped, and raises MemoryError past what is free.
 
     Raises:
-        ValueError: `machine` is neither a shorthand nor a machine file.
+        ValueError: `machine` is neither a shorthand nor a machine file, or `used` doesn't suit it.
 
     Example:
         >>> with rankmap.testing.simulate("4x16GiB", mask="3,1"):
@@ -36,12 +76,25 @@ def simulate(
     """
     if not isinstance(mask, str | None):
         raise TypeError(f"mask is {mask!r}; it must be a string such as '1,0', or None.")
-    recording = _machine.load(machine).with_used(whole_number("used", used, 0))
-    simulation = RecordedMachine(recording, {})
+    recording = _machine.load(machine)
+    simulation = SpendableMachine(recording.with_used(_for_each(used, len(recording.node.gpus))))
     if mask is not None:
         simulation.env[simulation.vendor().labels.mask] = mask
     _machine.overrides.append(simulation)
     try:
-        yield
+        yield _Simulation(simulation)
     finally:
         _machine.overrides.remove(simulation)
+
+
+def _for_each(used: object, gpus: int) -> list[int]:
+    is_a_list = isinstance(used, Iterable) and not isinstance(used, str | bytes | Mapping | Set)
+    if not (isinstance(used, Iterable) and is_a_list and getattr(used, "ndim", 1)):
+        return [byte_count("used", used)] * gpus
+    sizes = [byte_count(f"used[{place}]", each) for place, each in enumerate(used)]
+    if len(sizes) != gpus:
+        raise ValueError(
+            f"used has {count(len(sizes), 'value')}, but the machine has {count(gpus, 'GPU')}.\n"
+            "Give one for each, whatever the mask, or one size for all."
+        )
+    return sizes

@@ -60,3 +60,96 @@ def test_wrong_arguments(arguments, error):
         simulate(**{"machine": "8GB", **arguments}),
     ):
         pass
+
+
+def test_an_allocation_lowers_what_is_free_until_it_is_dropped():
+    with simulate("2x8GiB", mask="1,0") as machine:
+        own, other = rankmap.visible_devices()
+        block = machine.allocate(3 * GIB)
+        assert (rankmap.memory(own).free, rankmap.memory(own).used) == (5 * GIB, 3 * GIB)
+        assert rankmap.memory(other).free == 8 * GIB
+        assert rankmap.nbytes_avail_mapper()["device"] == 5 * GIB - 640 * MIB
+        with pytest.raises(MemoryError, match=r"GPU 1 .* 6\.0 GiB.* 5\.0 GiB is free") as caught:
+            machine.allocate("6GiB")
+        assert rankmap.is_oom(caught.value)
+        del block
+        assert rankmap.memory(own).free == 8 * GIB
+        rankmap.bind(device=other)
+        block = machine.allocate(8 * GIB)
+        assert [rankmap.memory(each).free for each in (own, other)] == [8 * GIB, 0]
+        with simulate("2x8GiB"):
+            assert rankmap.memory().free == 8 * GIB
+    with pytest.raises(ValueError, match="simulation has ended"):
+        machine.allocate(1)
+    assert repr(block) == "<8.0 GiB of a simulated machine>"
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "error"), [(-1, ValueError), (1.5, TypeError), ("x", ValueError)]
+)
+def test_an_allocation_of_a_wrong_size(nbytes, error):
+    with simulate("8GiB") as machine, pytest.raises(error, match=f"nbytes is {nbytes!r}"):
+        machine.allocate(nbytes)
+
+
+def test_an_allocation_on_the_cpu_comes_from_the_host(cluster):
+    code = """
+        with rankmap.testing.simulate("0x8GiB") as machine:
+            block = machine.allocate(60 * GIB)
+            report([rankmap.memory().free, failure(machine.allocate, 5 * GIB)[:11]])
+    """
+    assert cluster.python(code) == [4 * GIB, "MemoryError"]
+
+
+def test_the_batch_searches_find_a_simulated_limit():
+    with simulate("1x8GiB", used="4GiB") as machine:
+        assert 3891 <= rankmap.max_batch_size(lambda size: machine.allocate(size * MIB)) <= 4096
+
+        def work(items):
+            machine.allocate(len(items) * GIB)
+            return items
+
+        batch = rankmap.AutoBatch(16)
+        assert batch.map(work, list(range(50))) == list(range(50))
+        assert batch.size <= 4
+        assert rankmap.memory().free == 4 * GIB
+
+
+def test_simulated_allocations_keep_to_caps(cluster):
+    code = """
+        with rankmap.testing.simulate("1x8GiB") as machine:
+            trial = lambda size: machine.allocate(size * MIB)
+            sizes = [rankmap.max_batch_size(trial, comm, reserve=n) for n in (0, GIB)]
+            machine.allocate(8 * GIB)
+            rankmap.bind(comm, limit_memory=True)
+            block = machine.allocate(3456 * MIB)
+            report([*sizes, failure(machine.allocate, 1)])
+    """
+    for whole, less, error in cluster.job(2, code):
+        assert (0.95 * 3456 <= whole <= 3456, 0.95 * 2432 <= less <= 2432) == (True, True)
+        assert "cap" in error
+
+
+def test_mixed_cards_with_a_use_for_each():
+    with simulate("1x80GiB + 2x16gb+512MiB", used=[GIB, 0, "2GiB", 0]):
+        devices = rankmap.visible_devices()
+        assert [each.name[10:] for each in devices] == ["80GiB", "16GiB", "16GiB", "512MiB"]
+        assert [rankmap.memory(each).free // MIB for each in devices] == [80896, 16384, 14336, 512]
+        assert len(set(devices)) == 4
+
+
+@pytest.mark.parametrize(
+    ("machine", "used", "error", "text"),
+    [
+        ("2x8GiB", [1], ValueError, "used has 1 value, but the machine has 2 GPUs"),
+        ("2x8GiB", (1, -1), ValueError, r"used\[1\] is -1"),
+        ("2x8GiB", {0: 1, 1: 1}, TypeError, "used is {0: 1, 1: 1}"),
+        ("2x8GiB", 0.5, TypeError, "used is 0.5"),
+        ("1x8GiB+", 0, ValueError, "not a shorthand"),
+        ("1x8GiB+1x0GiB", 0, ValueError, "out of range"),
+        ("1000x8GiB+1000x8GiB", 0, ValueError, "out of range"),
+    ],
+)
+def test_wrong_mixtures(machine, used, error, text):
+    with pytest.raises(error, match=text), simulate(machine, used=used):
+        pass

@@ -20,6 +20,10 @@ class Caps:
         self._limits = list(zip(mine.one_by_one(), shares, strict=False))
         self._seen: set[str] = set()
         self.any_holds = False
+        for each, share in self._limits:
+            if each.gpu and (lift := machine.cap(each.gpu, share, loosen=False)):
+                restore.callback(lift)
+                self.any_holds = True
 
     def cover_imported_frameworks(self) -> None:
         self._machine.on_hardware(self._cover)

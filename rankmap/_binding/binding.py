@@ -127,6 +127,9 @@ class Binding:
     def cap(self, shares: Sequence[int]) -> str:
         """Hold each framework that has no cap yet to its GPUs' shares. Return any shortfall."""
         shortfall: list[str] = []
+        for gpu, share in () if self.is_renewal else zip(self.assignment.gpus, shares, strict=True):
+            if lift := self._machine.cap(gpu, share, loosen=True):
+                self.changes.callback(lift)
         self._machine.on_hardware(self._cap, shares, shortfall)
         return " ".join(shortfall)
 

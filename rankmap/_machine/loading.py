@@ -3,8 +3,10 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 
 from rankmap import _vendors
+from rankmap._core.errors import byte_count
 from rankmap._core.records import MIB, MOST_BYTES, Gpu, GpuStatus, Node, Reading
 from rankmap._machine import machine_file
 from rankmap._machine.recorded import MAX_GPUS, Recording, made_up_uuid
@@ -23,8 +25,10 @@ def load(machine: str | os.PathLike[str]) -> Recording:
         raise TypeError(
             f"machine is {machine!r}; it must be a shorthand such as '4x80GiB' or a path."
         )
-    if isinstance(machine, str) and (shorthand := _SHORTHAND.fullmatch(machine.strip())):
-        return _from_shorthand(shorthand)
+    if isinstance(machine, str):
+        terms = [_SHORTHAND.fullmatch(term.strip()) for term in machine.split("+")]
+        if all(terms):
+            return _from_shorthand(machine, filter(None, terms))
     path = os.fspath(machine)
     try:
         # Without O_NONBLOCK, opening a named pipe that has no writer would wait for ever.
@@ -63,25 +67,21 @@ def _from_bytes(data: bytes) -> Recording:
     return machine_file.from_document(document)
 
 
-def _from_shorthand(shorthand: re.Match[str]) -> Recording:
-    cards, unit = int(shorthand[1] or 1), shorthand[3].upper()
-    # GB means GiB here, as it does in the names of GPUs.
-    total = int(float(shorthand[2]) * (MIB << 10 * "MGT".index(unit)))
-    if cards > MAX_GPUS or not 0 < total <= MOST_BYTES // MAX_GPUS:
-        raise ValueError(
-            f"{shorthand[0]!r} is out of range: a node has at most {MAX_GPUS} GPUs, each with "
-            "more than 0 bytes and at most 1024 TiB."
-        )
-    kind = _vendors.VENDORS[0].kind
-    gpus = tuple(
-        Gpu(
-            kind,
-            index,
-            made_up_uuid(index),
-            f"Simulated {shorthand[2]}{unit}iB",
-            f"{index >> 8:08X}:{index & 255:02X}:00.0",
-        )
-        for index in range(cards)
-    )
-    memory = tuple(Reading(gpu.uuid, total, total, 0, "simulated") for gpu in gpus)
-    return Recording(Node(gpus, kind=kind), tuple(range(cards)), memory, (GpuStatus(),) * cards)
+def _from_shorthand(shorthand: str, terms: Iterable[re.Match[str]]) -> Recording:
+    cards: list[tuple[str, int]] = []
+    for term in terms:
+        number, unit = int(term[1] or 1), term[3].upper()
+        total = byte_count("machine", term[2] + unit)
+        if len(cards) + number > MAX_GPUS or not 0 < total <= MOST_BYTES // MAX_GPUS:
+            raise ValueError(
+                f"{shorthand.strip()!r} is out of range: a node has at most {MAX_GPUS} GPUs, each "
+                "with more than 0 bytes and at most 1024 TiB."
+            )
+        cards += [(f"Simulated {term[2]}{unit}iB", total)] * number
+    kind, gpus, memory = _vendors.VENDORS[0].kind, [], []
+    for index, (name, total) in enumerate(cards):
+        bus = f"{index >> 8:08X}:{index & 255:02X}:00.0"
+        gpus.append(Gpu(kind, index, made_up_uuid(index), name, bus))
+        memory.append(Reading(made_up_uuid(index), total, total, 0, "simulated"))
+    order, status = tuple(range(len(gpus))), (GpuStatus(),) * len(gpus)
+    return Recording(Node(tuple(gpus), kind=kind), order, tuple(memory), status)

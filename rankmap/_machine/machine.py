@@ -148,6 +148,10 @@ class Machine(ABC):
     def make_current(self, gpu: Gpu, ordinal: int, undo: ExitStack) -> None:
         self.on_hardware(_vendors.of(gpu.kind).make_current, gpu, ordinal, undo)
 
+    def cap(self, gpu: Gpu, more: int, loosen: bool) -> Callable[[], None] | None:
+        """As `Framework.cap`, for a machine that has an allocator of its own."""
+        return None
+
     def pin(self, cores: frozenset[int], undo: ExitStack) -> None:
         self.on_hardware(cpus.pin, cores, undo)
 

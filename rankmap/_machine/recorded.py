@@ -42,16 +42,17 @@ class Recording(NamedTuple):
     has_unsized_host: bool = False
     capabilities: Mapping[int, tuple[int, int]] = {}  # by physical index
 
-    def with_used(self, nbytes: int) -> "Recording":
-        """The same node with more of every GPU in use."""
+    def with_used(self, sizes: Sequence[int]) -> "Recording":
+        """The same node with that much more of each GPU in use."""
+        used = {gpu.uuid: nbytes for gpu, nbytes in zip(self.node.gpus, sizes, strict=True)}
 
         def fuller(reading: Reading, more: int) -> Reading:
             more = min(more, reading.free)
             return reading._replace(free=reading.free - more, used=reading.used + more)
 
         return self._replace(
-            memory=tuple(reading and fuller(reading, nbytes) for reading in self.memory),
-            cards=tuple(fuller(card, nbytes * len(card.spans)) for card in self.cards),
+            memory=tuple(r and fuller(r, n) for r, n in zip(self.memory, sizes, strict=True)),
+            cards=tuple(fuller(c, sum(used[uuid] for uuid in c.spans)) for c in self.cards),
         )
 
     def on_node(self, name: str) -> "Recording":
