@@ -1,16 +1,18 @@
 """Tell every rank of a job which GPU is its own, and how much memory it may use.
 
-Importing rankmap starts neither MPI nor CUDA, and imports neither torch nor cupy.
+Importing rankmap starts neither MPI nor CUDA, and imports no framework.
 
     from mpi4py import MPI
     import rankmap
 
     comm = MPI.COMM_WORLD
-    device = rankmap.bind(comm)  # torch and cupy now compute on this rank's GPU
+    device = rankmap.bind(comm)  # torch, cupy and JAX now compute on this rank's GPU
     avail = rankmap.nbytes_avail_mapper(comm)  # all ranks can allocate their shares at once
 
 `rankmap.models` places and shards models, and `rankmap.testing` simulates a machine. The examples
 here take `comm` as above, and show what one process gets inside `simulate("2x80GiB")`.
+
+PYTEST_DONT_REWRITE: this word keeps pytest from warning where rankmap was imported before it.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -25,8 +27,6 @@ from rankmap._core.errors import (
     RankFailedError,
     RankmapError,
 )
-from rankmap._device import Device, own_devices, physical_device, visible_devices
-from rankmap._memory import Memory, memory
 
 if TYPE_CHECKING:
     from rankmap._batching.autobatch import AutoBatch
@@ -34,7 +34,9 @@ if TYPE_CHECKING:
     from rankmap._batching.oom import is_oom
     from rankmap._bind import bind
     from rankmap._budget import Budget, nbytes_avail_mapper
+    from rankmap._device import Device, own_devices, physical_device, visible_devices
     from rankmap._distributed import init_torch_distributed
+    from rankmap._memory import Memory, memory
     from rankmap._split import split
     from rankmap._watch.watch import watch
 
@@ -66,16 +68,22 @@ __all__ = [
     "watch",
 ]
 
-# Imported on first use, so that a first `memory()` doesn't wait for them.
+# Imported on first use, so that a program pays only for what it calls, and pytest for nothing.
 _LAZY = {
     "AutoBatch": "_batching.autobatch",
     "Budget": "_budget",
+    "Device": "_device",
+    "Memory": "_memory",
     "bind": "_bind",
     "init_torch_distributed": "_distributed",
     "is_oom": "_batching.oom",
     "max_batch_size": "_batching.max_size",
+    "memory": "_memory",
     "nbytes_avail_mapper": "_budget",
+    "own_devices": "_device",
+    "physical_device": "_device",
     "split": "_split",
+    "visible_devices": "_device",
     "watch": "_watch.watch",
 }
 
@@ -83,7 +91,7 @@ _LAZY = {
 def _load(name: str) -> Any:
     from importlib import import_module
 
-    if name in ("models", "testing"):
+    if name in ("devito", "models", "testing"):
         return import_module(f"rankmap.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'rankmap' has no attribute {name!r}")

@@ -88,8 +88,8 @@ def simulate(
 
 
 def _for_each(used: object, gpus: int) -> list[int]:
-    is_a_list = isinstance(used, Iterable) and not isinstance(used, str | bytes | Mapping | Set)
-    if not (isinstance(used, Iterable) and is_a_list and getattr(used, "ndim", 1)):
+    is_one = isinstance(used, str | bytes | Mapping | Set) or getattr(used, "ndim", None) == 0
+    if is_one or not isinstance(used, Iterable):
         return [byte_count("used", used)] * gpus
     sizes = [byte_count(f"used[{place}]", each) for place, each in enumerate(used)]
     if len(sizes) != gpus:

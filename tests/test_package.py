@@ -68,8 +68,8 @@ LAYERS = [
     "_batching",
     "_watch",
     "models",
-    "testing __init__",
-    "_cli",
+    "testing devito __init__",
+    "_cli _pytest_plugin",
     "check __main__",
 ]
 

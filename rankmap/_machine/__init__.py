@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 SIMULATE = "RANKMAP_SIMULATE"
 
 overrides: list[Machine] = []  # such as the open `simulate` blocks, innermost last
-_machines: dict[str, Machine] = {"": LiveMachine()}  # by the value of SIMULATE
+LIVE = LiveMachine()
+_machines: dict[str, Machine] = {"": LIVE}  # by the value of SIMULATE
 
 
 def current() -> Machine:

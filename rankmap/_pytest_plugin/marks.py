@@ -1,0 +1,77 @@
+"""What the two marks ask for."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import pytest
+
+from rankmap import _machine
+from rankmap._budget import nbytes_avail_mapper
+from rankmap._core.errors import NoDeviceError, byte_count, whole_number
+from rankmap._core.text import count, host_name, size
+from rankmap._device import visible_devices
+from rankmap._memory import memory as memory_of
+from rankmap.testing import simulate
+
+
+class Needs(NamedTuple):
+    gpus: int
+    memory: int
+
+
+def _needs(gpus: int = 1, memory: int | str = 0) -> Needs:
+    return Needs(whole_number("gpus", gpus, 0), byte_count("memory", memory))
+
+
+def apply(item: pytest.Item, undo: ExitStack) -> Needs | None:
+    """Open the nearest mark's simulation, and return the most that any mark needs."""
+    if mark := item.get_closest_marker("rankmap_simulate"):
+        _call(simulate, mark, undo.enter_context)
+    asked = [_call(_needs, mark) for mark in item.iter_markers("rankmap_needs")]
+    return Needs(*map(max, zip(*asked, strict=True))) if asked else None
+
+
+def _call(function: Any, mark: pytest.Mark, then: Callable[[Any], Any] = lambda made: made) -> Any:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*mark.args, **mark.kwargs)
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise ValueError(f"The mark {mark.name} is wrong: {error}.\nIt takes {names}.") from None
+    try:
+        return then(function(*mark.args, **mark.kwargs))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The mark {mark.name} is wrong: {error}") from None
+
+
+def reason_to_skip(needs: Needs | None, team: Any) -> str:
+    """Collective. It is the same on every rank."""
+    gpus, memory = needs or Needs(0, 0)
+    this_rank = f"rank {team.rank} on {host_name()}" if team.size > 1 else host_name()
+    try:
+        seen = visible_devices() if gpus or memory else ()
+        lack = "" if len(seen) >= gpus else f"sees {len(seen) or 'none'}"
+    except NoDeviceError as error:
+        seen, lack = (), f"has none: {str(error).splitlines()[0]}"
+    if reason := team.first_complaint(lack and f"needs {count(gpus, 'GPU')}; {this_rank} {lack}"):
+        return str(reason)
+    if not team.on_any_rank(memory > 0)[0]:
+        return ""
+    give_back_caches(team)
+    share = nbytes_avail_mapper(team)["device"]
+    if share < memory:
+        lack = f"has a share of {size(share)}"
+    elif gpus > 1 and (roomy := sum(memory_of(each).free >= memory for each in seen)) < gpus:
+        lack = f"has that much on only {roomy} of the {gpus} GPUs"
+    return str(team.first_complaint(lack and f"needs {size(memory)}; {this_rank} {lack}"))
+
+
+def give_back_caches(team: Any) -> None:
+    """Collective. What earlier tests left in the allocators' pools would count as taken."""
+    from rankmap._batching import retry
+
+    if retry.is_on_a_gpu() and not _machine.current().simulated:
+        retry.clear_up()
+    team.barrier()

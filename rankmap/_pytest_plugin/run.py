@@ -1,0 +1,142 @@
+"""The hooks of a run that uses the plugin."""
+
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import pytest
+
+from rankmap import _machine
+from rankmap._bind import bind
+from rankmap._budget import Budget, nbytes_avail_mapper
+from rankmap._core.errors import RankmapError
+from rankmap._core.text import host_name, plain, size
+from rankmap._device import Device
+from rankmap._pytest_plugin import marks
+from rankmap._pytest_plugin.leaks import Ledger
+from rankmap._pytest_plugin.ranks import OutOfStepError, Ranks
+from rankmap._ranks import job
+from rankmap.testing import simulate
+
+_Wrapper = Generator[None, Any, Any]
+
+
+class Run:
+    def __init__(
+        self, config: pytest.Config, is_used_by: Callable[[pytest.Item], bool], leaks: list[str]
+    ) -> None:
+        self._config, self._is_used_by, self._leaks = config, is_used_by, leaks
+        self._ranks, self._ledger = Ranks(config), Ledger()
+        self._undo = ExitStack()  # what the current test's marks did
+        self._refused = self._skipped = self._has_failed = False
+
+    def simulate_throughout(self, machine: str) -> None:
+        undo = ExitStack()
+        try:
+            undo.enter_context(simulate(machine))
+        except ValueError as error:
+            raise pytest.UsageError(f"--rankmap-simulate: {error}") from None
+        self._config.add_cleanup(undo.close)
+
+    # The fixtures.
+
+    def bound_device(self) -> Iterator[Device]:
+        team: Any = self._ranks.at("rankmap_device")
+        machine = _machine.current()
+        before = machine.binding
+        with self._ledger.excusing(None):
+            device = bind(team)
+        yield device
+        machine.binding = before  # a later test may bind otherwise; the context stays open
+
+    def budget(self) -> Budget:
+        team: Any = self._ranks.at("rankmap_budget")
+        with team.call("rankmap_budget"):
+            marks.give_back_caches(team)
+            return nbytes_avail_mapper(team)
+
+    # The marks.
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
+    def pytest_around_set_up(self, item: pytest.Item) -> _Wrapper:
+        if not self._is_used_by(item):
+            return (yield)
+        self._ranks.begin(item)
+        try:
+            yield
+        except (Exception, pytest.skip.Exception, pytest.fail.Exception):
+            self._or_refuse(item, self._ranks.end_set_up)
+            raise
+        self._or_refuse(item, self._ranks.end_set_up)
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """pytest calls this after it has read the marks that skip, and before any fixture."""
+        if self._is_used_by(item) and (reason := self._or_refuse(item, self._apply_marks, item)):
+            self._skipped = True
+            pytest.skip(reason)
+
+    def _apply_marks(self, item: pytest.Item) -> str:
+        team = self._ranks.at("marks")
+        with team.call("the set-up of a test"):
+            needs = marks.apply(item, self._undo)
+            return marks.reason_to_skip(needs, team)
+
+    def _or_refuse(self, item: pytest.Item, step: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return step(*arguments)
+        except (RankmapError, ValueError) as error:
+            self._refused, cause = True, str(error)
+            if isinstance(error, OutOfStepError):
+                item.session.shouldfail = "rankmap: the ranks are out of step"
+        pytest.fail(cause, pytrace=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> _Wrapper:
+        report = yield
+        if self._refused:
+            report.rankmap_refused, self._refused = True, False
+        if self._skipped and isinstance(report.longrepr, tuple):  # it would point to this file
+            report.longrepr = str(item.path), (item.location[1] or 0) + 1, report.longrepr[2]
+        self._skipped = False
+        self._has_failed |= report.failed or hasattr(report, "wasxfail")
+        return report
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.shouldfail or session.shouldstop or session.exitstatus > 1:
+            self._config.add_cleanup(self._leave_early)  # by then the failures have been shown
+
+    def _leave_early(self) -> None:
+        sys.stdout.flush()
+        self._ranks.leave_early()
+
+    # Leaks.
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> _Wrapper:
+        self._has_failed = False
+        self._ledger.begin_test()
+        with self._undo:
+            result = yield
+        self._ranks.end_test()
+        # pytest keeps a failed test's frames, and all that they hold.
+        if not self._has_failed and (nbytes := self._ledger.leaked()):
+            rank, ranks = job.place()
+            where = f" on rank {rank} ({host_name()})" if ranks > 1 else ""
+            self._leaks.append(plain(f"{item.nodeid} left {size(nbytes)} held{where}"))
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> _Wrapper:
+        try:
+            return (yield)
+        finally:
+            self._ledger.end_call()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> _Wrapper:
+        with nullcontext() if fixturedef.scope == "function" else self._ledger.excusing(fixturedef):
+            return (yield)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
+        self._ledger.release(fixturedef)
