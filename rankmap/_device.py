@@ -25,8 +25,9 @@ class Device(Frozen):
     from `physical_device`, `visible_devices` or `bind`.
 
     Attributes:
-        kind: "cuda", "rocm" or "cpu".
-        uuid: The identity. Only this tells whether two ranks share a GPU.
+        kind: "cuda", "rocm", "xpu" or "cpu".
+        uuid: The identity. Only this tells whether two ranks share a GPU. Intel's may repeat on
+            other nodes, so across nodes compare the devices themselves.
         name: The model.
         pci_bus_id: The address on the PCI bus, or "" for the CPU.
         reason: Why this device was chosen, in one line.
@@ -40,6 +41,7 @@ class Device(Frozen):
     reason: str
     simulated: bool
     _assignment: Assignment
+    _node = ""  # where the UUID alone doesn't tell the hardware
 
     def __init__(self, _assignment: Assignment, _simulated: bool) -> None:
         gpu = _assignment.gpu
@@ -52,6 +54,8 @@ class Device(Frozen):
             simulated=_simulated,
             _assignment=_assignment._replace(further=()) if _assignment.further else _assignment,
         )
+        if gpu and _vendors.of(gpu.kind).uuids_repeat:
+            self.__dict__["_node"] = _machine.node_name()
 
     def __getstate__(self) -> dict[str, Any]:
         gpu, ordinal, reason, position, *_ = self._assignment
@@ -69,7 +73,7 @@ class Device(Frozen):
 
     @property
     def physical_index(self) -> int:
-        """The number that nvidia-smi shows here; for a MIG slice, its card's."""
+        """The number that nvidia-smi shows here; for a MIG slice or a tile, its card's."""
         if self._assignment.gpu is None:
             raise self._no_gpu("physical_index")
         return self._assignment.gpu.physical_index
@@ -130,7 +134,7 @@ class Device(Frozen):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Device):
             return NotImplemented
-        return (self.uuid, self.simulated) == (other.uuid, other.simulated)
+        return (self.uuid, self.simulated, self._node) == (other.uuid, other.simulated, other._node)
 
     def __hash__(self) -> int:
         return hash(self.uuid)
@@ -139,7 +143,7 @@ class Device(Frozen):
         note = ", simulated" if self.simulated else ""
         if self._assignment.gpu is None:
             return f"CPU ({self.reason}{note})"
-        return f"GPU {self.physical_index} ({plain(self.name)}, {torch_name(self)}{note})"
+        return f"GPU {self._assignment.gpu.number} ({plain(self.name)}, {torch_name(self)}{note})"
 
     def __repr__(self) -> str:
         return f"<Device {self}>"

@@ -9,7 +9,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, cast
 
-from rankmap import _machine, _ranks
+from rankmap import _machine, _ranks, _vendors
 from rankmap._bind import bind
 from rankmap._core.errors import BindError
 from rankmap._core.text import host_name
@@ -33,8 +33,8 @@ def init_torch_distributed(comm: Comm = None, *, backend: str | None = None) -> 
     Args:
         comm: The ranks of the group. With None they meet where torchrun's variables say. With a
             torch process group, the default one has started already.
-        backend: One of torch's. The default is NCCL where every rank has a GPU of its own, and
-            gloo otherwise.
+        backend: One of torch's. The default is NCCL (on Intel's GPUs, XCCL) where every rank has a
+            GPU of its own, and gloo otherwise.
 
     Returns:
         The device that this rank is now on.
@@ -138,24 +138,26 @@ def _start(team: Team, device: Device, backend: str | None, dist: Any) -> None:
 def _choose_backend(team: Team, device: Device, backend: str | None, dist: Any) -> tuple[str, Any]:
     """The backend, and the device that NCCL is told of. Its barrier would otherwise guess one."""
     gpu = None if device.simulated else assignment_of(device, _machine.current()).gpu
-    uuid, card = (gpu.uuid, gpu.parent if gpu.instance else gpu.uuid) if gpu else ("", "")
+    native = _vendors.of(device.kind).labels.collectives
+    is_slice = gpu and gpu.instance and native == "nccl"
+    uuid, card = (gpu.uuid, gpu.parent if is_slice else gpu.uuid) if gpu else ("", "")
     uuids, cards = zip(*team.neighbour_objects((uuid, card)), strict=True)
     on_one_card = cards.count(card) > 1 and not (dist.is_nccl_available() and _nccl_takes_slices())
     shares_a_gpu, shares_a_card = team.on_any_rank(not gpu or uuids.count(uuid) > 1, on_one_card)
-    nccl_works = not shares_a_gpu and not shares_a_card
+    native_works = not shares_a_gpu and not shares_a_card
     if backend is None:
-        backend = "nccl" if nccl_works and dist.is_nccl_available() else "gloo"
-    elif backend.lower() == "nccl" and shares_a_gpu:
+        backend = native if native_works and getattr(dist, f"is_{native}_available")() else "gloo"
+    elif backend.lower() in ("nccl", "xccl") and shares_a_gpu:
         raise BindError(
-            "NCCL needs a GPU of its own for every rank, and some ranks share one or have none.\n"
-            "Pass backend='gloo', or run one rank for each GPU."
+            f"{backend.upper()} needs a GPU of its own for every rank, and some ranks share one or "
+            "have none.\nPass backend='gloo', or run one rank for each GPU."
         )
     elif backend.lower() == "nccl" and shares_a_card:
         raise BindError(
             "Some ranks are on slices of one card, which NCCL refuses.\nPass backend='gloo', or "
             f"with NCCL 2.30 or later set {_NCCL_ALLOWS_SLICES}=1."
         )
-    return backend, device.to_torch() if nccl_works and "nccl" in backend.lower() else None
+    return backend, device.to_torch() if native_works and native in backend.lower() else None
 
 
 def _nccl_takes_slices() -> bool:

@@ -28,7 +28,7 @@ class Memory(Frozen):
 
     def __init__(self, _reading: Reading, _cached: int) -> None:
         fields = self.__dict__
-        _, fields["total"], fields["free"], fields["used"], fields["source"], _, _ = _reading
+        fields["total"], fields["free"], fields["used"], fields["source"] = _reading[1:5]
         fields["cached"] = _cached
 
     def __eq__(self, other: object) -> bool:

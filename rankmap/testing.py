@@ -58,7 +58,8 @@ def simulate(
     Args:
         machine: A shorthand such as "4x80GiB" or "1x80GiB+1x16GiB", a file from
             `rankmap check --record`, or the XML of hwloc's `lstopo`.
-        mask: Takes the place of CUDA_VISIBLE_DEVICES. The real masks are set aside.
+        mask: Takes the place of CUDA_VISIBLE_DEVICES, or on Intel's GPUs of ZE_AFFINITY_MASK. The
+            real masks are set aside.
         used: How many more bytes are in use: one size for all GPUs, or a list with one for each,
             in the machine's order.
 
@@ -77,7 +78,9 @@ def simulate(
     if not isinstance(mask, str | None):
         raise TypeError(f"mask is {mask!r}; it must be a string such as '1,0', or None.")
     recording = _machine.load(machine)
-    simulation = SpendableMachine(recording.with_used(_for_each(used, len(recording.node.gpus))))
+    simulation = SpendableMachine(recording.with_used(_for_each(used, len(recording.units))))
+    layout = simulation.vendor().layout_variables
+    simulation.env.update({name: os.environ[name] for name in layout if name in os.environ})
     if mask is not None:
         simulation.env[simulation.vendor().labels.mask] = mask
     _machine.overrides.append(simulation)

@@ -15,10 +15,24 @@ environment() {
     fi
 }
 
+# Level Zero's real loader, under which the stand-in for Intel's driver runs.
+level_zero() {
+    local folder=$root/.venv-level-zero
+    [[ -e $folder/lib/libze_loader.so.1 ]] && return
+    if ! command -v micromamba > /dev/null; then
+        echo "The tests of Intel's GPUs will fail: they need micromamba to install level-zero." >&2
+        return
+    fi
+    echo "Setting up $folder" >&2
+    rm -rf "$folder"
+    micromamba create --quiet --yes --prefix "$folder" --channel conda-forge "level-zero>=1.21" >&2
+}
+
 test_environment() {
     if ! command -v "${CC:-cc}" > /dev/null; then
         echo "The stand-in driver must be compiled, and ${CC:-cc} isn't installed. Install gcc." >&2
         exit 1
     fi
     environment .venv --editable ".[mpich,models,plot]" --requirement tests/requirements.txt
+    level_zero
 }

@@ -15,6 +15,7 @@ import pytest
 
 from tests.driver.hardware import (
     Card,
+    IntelCard,
     amd_files,
     host_files,
     uuid_of,
@@ -25,6 +26,7 @@ from tests.driver.nodes import GPU
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+LEVEL_ZERO = ROOT / ".venv-level-zero/lib"
 TIMEOUT = 240
 NODES = [f"127.0.0.{number}" for number in range(1, 5)]
 
@@ -33,6 +35,7 @@ INHERITED = re.compile(
     r"(OMPI|PMIX?|MPI|MPI4PY|HYDRA|MV2|MVP|PALS|JSM|FLUX|SLURM|TORCHELASTIC|MASTER|LOCAL|RANKMAP)_.*"
     r"|(NODE_)?RANK|WORLD_SIZE|CUDA_(VISIBLE|DEVICE|MPS)_.*|(HIP|ROCR)_VISIBLE_DEVICES|FORCE_COLOR|NCCL_.*"
     r"|(G?OMP|KMP|MPICH_GPU)_.*|UCX_NET_DEVICES|FI_CXI_DEVICE_NAME"
+    r"|ZE[SL]?_.*|ONEAPI_DEVICE_SELECTOR"
 )
 
 PRELUDE = """\
@@ -172,6 +175,22 @@ class Cluster:
         )
         self._use(["hip"])
         return self.files(amd_files(gpus))
+
+    def intel(self, *cards, nodes=1, **options):
+        """Install Intel GPUs under the real loader. An int stands for that many of Aurora's."""
+        cards = [c for n in cards for c in ([IntelCard()] * n if type(n) is int else [n])]
+        tiles = [tile for index, card in enumerate(cards) for tile in card.as_lines(index)]
+        for node in ["", *NODES[1:nodes]]:
+            write_node(self.folder / "node" / node, tiles, options, ["-"] * len(tiles))
+        return self.with_level_zero()
+
+    def with_level_zero(self):
+        """Add the loader and Intel's driver to whatever is installed."""
+        assert LEVEL_ZERO.exists(), "scripts/test installs Level Zero's loader, with micromamba"
+        self.env["ZE_ENABLE_ALT_DRIVERS"] = str(self.libraries / "ze/libze_intel_gpu.so.1")
+        paths = filter(None, [self.env.get("LD_LIBRARY_PATH"), str(LEVEL_ZERO)])
+        self.env["LD_LIBRARY_PATH"] = ":".join(paths)
+        return self
 
     def _use(self, libraries):
         folders = [str(self.libraries / name) for name in libraries]

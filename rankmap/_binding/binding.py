@@ -92,9 +92,8 @@ class Binding:
                 raise too_late_to_isolate(mine.gpu)
             self._machine.set_variables(isolation(self._machine, mine, launch), self.changes)
             self._has_isolated = True
-            further = tuple((gpu, ordinal) for ordinal, gpu in enumerate(mine.gpus) if ordinal)
-            reason = f"{mine.reason}, then isolated"
-            self.assignment = mine._replace(ordinal=0, reason=reason, further=further)
+            isolated = _renumbered(self._machine, mine).starting_with(mine.gpu)
+            self.assignment = isolated._replace(reason=f"{mine.reason}, then isolated")
         elif mine.abstains:
             self._machine.set_variables(isolation(self._machine, mine, launch), self.changes)
 
@@ -162,17 +161,27 @@ def _for_a_worker() -> tuple[Assignment, bool] | None:
 def isolation(machine: Machine, mine: Assignment, launch: Launch) -> Mapping[str, str | None]:
     """The settings that leave a rank only its own GPUs. None removes a variable."""
     if mine.abstains:
-        hiding = {vendor.labels.mask: "" for vendor in _vendors.VENDORS}
+        vendors = _vendors.VENDORS[0], *machine.possible_vendors()
+        hiding = {vendor.labels.mask: vendor.labels.hiding for vendor in vendors}
         return {**hiding, narrowing.VARIABLE: narrowing.note_for(mine, launch)}
     if mine.gpu is None:
         return {}
     mine = narrowing.as_before(mine, launch, machine.env.get(narrowing.VARIABLE))
+    mine = _renumbered(machine, mine)
     vendor, daemon = _vendors.of(mine.gpus[0].kind), machine.has_sharing_daemon()
     is_planned = mine.position or mine.sharers or mine.further or mine.is_placed
     return {
         **vendor.isolating(mine.gpus, machine.node(), machine.env, daemon),
         narrowing.VARIABLE: narrowing.note_for(mine, launch) if is_planned else None,
     }
+
+
+def _renumbered(machine: Machine, mine: Assignment) -> Assignment:
+    """A rank's GPUs in the order, and with the ordinals, that they have once it is isolated."""
+    vendor = _vendors.of(mine.gpus[0].kind)
+    first, *rest = vendor.once_isolated(mine.gpus, machine.node(), machine.env)
+    further = tuple((gpu, ordinal) for ordinal, gpu in enumerate(rest, 1))
+    return mine._replace(gpu=first, ordinal=0, further=further)
 
 
 def too_late_to_isolate(gpu: Gpu) -> BindError:
@@ -190,7 +199,7 @@ def _check_builds(gpu: Gpu) -> None:
             raise BindError(
                 f"The imported {framework.name} is a {build} build, which can't use "
                 f"{gpu_on_host(gpu)}.\nInstall its {gpu.kind.upper()} build, or set "
-                f'{_vendors.of(gpu.kind).labels.mask}="" to run on the CPU.'
+                f"{_vendors.of(gpu.kind).labels.hide_all} to run on the CPU."
             )
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
@@ -99,8 +99,12 @@ class Tenants:
         tokens = {claim.pid: token for token, claim in highest.items() if claim.pid}
         spent: Counter[str] = Counter()
         # Where the driver can't tell, nothing counts as spent.
-        for pid, nbytes in (self._machine.occupancy(gpu).holders or {}).items():
+        reading, holders, _ = self._machine.occupancy(gpu)
+        for pid, nbytes in (holders or {}).items() if not (reading and reading.doubt) else ():
             spent[tokens.get(pid) or self._wrapper_above(pid)] += nbytes
+        for uuid in self._machine.vendor().counted_with(self._machine.node(), gpu):
+            for token, claim in highest.items():  # it may have spent them there
+                spent[token] = max(0, spent[token] - claim.levels.get(uuid, 0))
         above = {token: self._wrapper_above(claim.pid) for token, claim in highest.items()}
         for token, claim in highest.items():
             spent[above[token]] += max(claim.levels[gpu.uuid], spent[token])
@@ -125,9 +129,18 @@ class Tenants:
         if pool.scope == "rank" or not (pool.tier == "device" or gpu.unified):
             return []
         if pool.tier == "device":
-            return self.on({gpu.uuid, *pool.spans})
+            own = {gpu.uuid, *pool.spans}
+            return [*self.on(own), *self._overlapping(pool, own)]
         every = self.on([other.uuid for other in self._machine.node().gpus if other.unified])
         return [t for t in every if pool.kind == "ram" or self.is_own(t) or self.is_of_job(t)]
+
+    def _overlapping(self, pool: Pool, counted: Collection[str]) -> Iterator[Tenant]:
+        """A card's tenants in its tile's pool and the reverse, as they weigh on that pool."""
+        for other in self._machine.node().gpus:
+            if other.uuid in self._found and other.uuid not in counted:
+                parts = [part.uuid for part in self._machine.parts(other) or [other]]
+                for tenant in self._found[other.uuid] if pool.key in parts else ():
+                    yield tenant._replace(unspent=tenant.unspent * pool.stripes // len(parts))
 
     def is_own(self, tenant: Tenant) -> bool:
         return tenant.claim.token in self.own_tokens

@@ -109,7 +109,7 @@ def _kinds(node: list[RankReport]) -> list[tuple[object, ...]]:
     for report in node:
         mine, gpus = report.assignment, report.gpus
         sharers = report.shares.sharers["device"] if report.shares else 0
-        own = tuple((gpu.physical_index, cards.setdefault(gpu.uuid, len(cards))) for gpu in gpus)
+        own = tuple((gpu.number, cards.setdefault(gpu.uuid, len(cards))) for gpu in gpus)
         model = gpus[0].name if gpus else bool(mine)
         kinds.append((model, sharers, own, mine and mine.ordinal, report.cpus))
     return kinds
@@ -149,7 +149,9 @@ def _cells(row: list[RankReport], number_is_unclear: bool) -> dict[str, str]:
             _vendors.of(gpus[0].kind).labels,
             ranges((g.physical_index for g in gpus), 3),
         )
-        if number_is_unclear:
+        if any(gpu.number != str(gpu.physical_index) for gpu in gpus):  # tiles
+            number = ", ".join(g.number for g in gpus) if len(gpus) <= 2 else f"{len(gpus)} GPUs"
+        elif number_is_unclear:
             number = f"{number} ({gpus[0].uuid[:12]})" if len(gpus) == 1 else f"{len(gpus)} GPUs"
         ordinals = ranges((each.ordinal for each in assignments), 3)
         model = short_name(gpus[0].kind, gpus[0].name)[:40]

@@ -115,9 +115,12 @@ def _gpus(node: Sequence[RankReport], topology: Topology) -> list[_Box]:
         for gpu, site in zip(report.gpus, report.sites, strict=False):
             sites[gpu.uuid] = site
             users[gpu.uuid].append(report)
+    # Of a card and its tiles, the card is drawn if a rank has it whole.
+    cards = {gpu.parent for gpu in gpus.values()}
     return [
-        _Box(f"GPU {gpu.physical_index}", sites.get(uuid, Site()), users[uuid])
+        _Box(f"GPU {gpu.number}", sites.get(uuid, Site()), users[uuid])
         for uuid, gpu in gpus.items()
+        if users[uuid] or not (uuid in cards or users[gpu.parent])
     ]
 
 

@@ -16,7 +16,7 @@ GpuCount = int | Literal["all"]
 
 
 class Gpu(NamedTuple):
-    """The identity of a card, or of a slice or partition of one."""
+    """The identity of a card, or of a slice, partition or tile of one."""
 
     kind: str  # its vendor's
     physical_index: int
@@ -24,13 +24,20 @@ class Gpu(NamedTuple):
     name: str
     pci_bus_id: str
     unified: bool = False
-    parent: str = ""  # a slice's or partition's card, by UUID
-    instance: str = ""  # a slice's "<GPU instance>/<compute instance>"
+    parent: str = ""  # a slice's, partition's or tile's card, by UUID
+    instance: str = ""  # a slice's "<GPU instance>/<compute instance>", or a tile's number
     integrated: bool = False  # it is part of the CPU's package
+    model: int = 0  # its PCI device id, where the vendor's rules need that
+
+    @property
+    def number(self) -> str:
+        """For people to read: `physical_index`, and after it a tile's own number."""
+        tile = f".{self.instance}" if self.instance.isdecimal() else ""
+        return f"{self.physical_index}{tile}"
 
 
 class Node(NamedTuple):
-    """The GPUs of one machine, whatever the masks say."""
+    """The GPUs of one machine, whatever the masks say. A card may be listed beside its tiles."""
 
     gpus: tuple[Gpu, ...] = ()
     driver: str = ""  # for people to read
@@ -47,13 +54,20 @@ class Labels(NamedTuple):
     runtime: str
     device_prefix: str  # as in torch's "cuda:0"
     uuid_prefixes: tuple[str, ...]
-    mask: str  # the variable that hides every GPU when it is empty
+    mask: str  # the variable that can hide every GPU
     library: str  # what queries go to
     tool: str  # the command that lists the GPUs
     name_prefix: str = ""  # what a table leaves off a GPU's name
     sharing_daemon: str = ""  # lets processes share a GPU that is in exclusive mode
     bus_order: str = ""  # the setting that makes the runtime count as the tool does
     mpi_queries: tuple[str, ...] = ()  # the functions by which an MPI says that it knows the GPUs
+    hiding: str = ""  # the value of `mask` that hides every GPU
+    collectives: str = "nccl"  # torch's backend for its GPUs
+
+    @property
+    def hide_all(self) -> str:
+        """The setting that puts a process on the CPU."""
+        return f'{self.mask}="{self.hiding}"'
 
 
 class Signs(NamedTuple):
@@ -64,6 +78,13 @@ class Signs(NamedTuple):
     runtime_device: str = ""  # the same for the runtime's number
     uuid_key: str = ""
     display_chips: tuple[int, ...] = ()  # the PCI ids of its chips that compute nothing
+    name_key: str = "GPUModel"
+    size_keys: tuple[str, ...] = ()  # besides those of OpenCL's form, and the VRAM's
+    device_file: str = ""  # exists where its kernel driver has a GPU
+    # For a vendor whose cards have tiles: how many, by PCI id. Its other chips count only if hwloc
+    # lists a device of the tool's in them.
+    tiles: Mapping[int, int] = {}
+    integrated_at: str = ""  # the PCI address of its integrated GPUs
 
 
 class VisibleGpus(NamedTuple):
@@ -84,6 +105,12 @@ class Reading(NamedTuple):
     source: str
     kind: Kind = "gpu"
     spans: tuple[str, ...] = ()  # the GPUs that draw on it, by UUID, if there may be several
+    doubt: str = ""  # why `free` may be too high
+
+    def read_from(self, source: str) -> "Reading":
+        """The same, with a source that owns up to any doubt."""
+        warning = self.doubt and f"; free may be false: {self.doubt}"
+        return self._replace(source=source + warning)
 
 
 class Host(NamedTuple):
@@ -263,6 +290,8 @@ class Pool(NamedTuple):
     spans: tuple[str, ...] = ()  # as in Reading
     held: int = 0  # the part of `overhead` that this rank holds already, and `free` doesn't show
     claims: Claimed | None = None
+    # Its GPU spreads every block evenly over this many pools, so `free` is that many times its own.
+    stripes: int = 1
 
 
 class Frozen:

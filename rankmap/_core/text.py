@@ -11,7 +11,7 @@ def host_name() -> str:
 
 
 def gpu_on_host(gpu: Gpu) -> str:
-    return f"GPU {gpu.physical_index} on {host_name()}"
+    return f"GPU {gpu.number} on {host_name()}"
 
 
 def size(nbytes: int) -> str:

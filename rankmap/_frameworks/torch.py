@@ -1,4 +1,4 @@
-"""torch. Its CUDA and ROCm builds both go by `torch.cuda`."""
+"""torch. Its CUDA and ROCm builds both go by `torch.cuda`, and its XPU build by `torch.xpu`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,45 +27,61 @@ class Adapter(Framework):
 
     def kind(self) -> str:
         version = self._module.version
+        if getattr(version, "xpu", None):
+            return "xpu"
         return "rocm" if version.hip else "cuda" if version.cuda else "cpu"
 
+    @property
+    def _gpus(self) -> Any:
+        return self._module.xpu if self.kind() == "xpu" else self._module.cuda
+
+    def _can_cap(self) -> bool:
+        """Older XPU builds can't."""
+        return hasattr(self._gpus, "get_per_process_memory_fraction")
+
     def cached(self, ordinal: int) -> int:
-        cuda = self._module.cuda
-        if not cuda.is_initialized():
+        gpus = self._gpus
+        if not gpus.is_initialized():
             return 0
-        stats = cuda.memory_stats_as_nested_dict(ordinal)
+        stats = gpus.memory_stats_as_nested_dict(ordinal)
         held, spent = (stats[f"{key}_bytes"]["all"]["current"] for key in ("reserved", "allocated"))
         return int(held - spent)
 
     def usage(self, ordinal: int) -> Usage:
-        cuda = self._module.cuda
-        if not cuda.is_initialized():
+        gpus = self._gpus
+        if not gpus.is_initialized():
             return Usage()
-        held, fraction = (
-            cuda.memory_reserved(ordinal),
-            cuda.get_per_process_memory_fraction(ordinal),
-        )
-        room = max(0, int(fraction * cuda.get_device_properties(ordinal).total_memory) - held)
-        peak = cuda.max_memory_reserved(ordinal)
+        held = gpus.memory_reserved(ordinal)
+        fraction = gpus.get_per_process_memory_fraction(ordinal) if self._can_cap() else 1
+        room = max(0, int(fraction * gpus.get_device_properties(ordinal).total_memory) - held)
+        peak = gpus.max_memory_reserved(ordinal)
         return Usage(held, self.cached(ordinal), peak, room if fraction < 1 else None)
 
-    def uuid(self, ordinal: int) -> bytes:
-        return bytes(self._module.cuda.get_device_properties(ordinal).uuid.bytes)
+    def uuid(self, ordinal: int) -> bytes | None:
+        # Older XPU builds give none.
+        uuid = getattr(self._gpus.get_device_properties(ordinal), "uuid", None)
+        return None if uuid is None else bytes(uuid.bytes)
 
     def use(self, ordinal: int) -> None:
-        self._module.cuda.set_device(ordinal)
+        self._gpus.set_device(ordinal)
 
-    def cap(self, ordinal: int, more: int, loosen: bool) -> Callable[[], None]:
-        cuda = self._module.cuda
-        total = cuda.get_device_properties(ordinal).total_memory
-        before = cuda.get_per_process_memory_fraction(ordinal)
+    def cap(self, ordinal: int, more: int, loosen: bool) -> Callable[[], None] | None:
+        if not self._can_cap():
+            return None
+        gpus = self._gpus
+        total = gpus.get_device_properties(ordinal).total_memory
+        before = gpus.get_per_process_memory_fraction(ordinal)
         # One byte more, since torch rounds fraction * total down.
-        fraction = max(0, cuda.memory_reserved(ordinal) + more + 1) / total
-        cuda.set_per_process_memory_fraction(min(fraction, 1.0 if loosen else before), ordinal)
-        return lambda: cuda.set_per_process_memory_fraction(before, ordinal)
+        fraction = max(0, gpus.memory_reserved(ordinal) + more + 1) / total
+        gpus.set_per_process_memory_fraction(min(fraction, 1.0 if loosen else before), ordinal)
+        return lambda: gpus.set_per_process_memory_fraction(before, ordinal)
 
     def allocate(self, ordinal: int, nbytes: int) -> object:
-        return self._module.empty(nbytes, dtype=self._module.uint8, device=f"cuda:{ordinal}")
+        torch, device = self._module, f"{_vendors.of(self.kind()).labels.device_prefix}:{ordinal}"
+        # Intel's driver limits the size of one block, on some cards to just under 4 GiB.
+        most = 1 << 31 if self.kind() == "xpu" else max(1, nbytes)
+        sizes = (min(most, nbytes - start) for start in range(0, nbytes, most))
+        return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
 
     def empty_cache(self) -> None:
         for backend in (self._module.cuda, self._module.xpu):

@@ -45,5 +45,9 @@ def load(machine: str | os.PathLike[str]) -> "Recording":
         return recording  # the query that needs the launcher reports this
     if launch.local_size == launch.job_size:
         return recording
+    return recording.on_node(node_name())
+
+
+def node_name() -> str:
     # Hydra can run several nodes on one host, and then only its own name for them differs.
-    return recording.on_node(os.environ.get("PMI_HOSTNAME") or host_name())
+    return os.environ.get("PMI_HOSTNAME") or host_name()

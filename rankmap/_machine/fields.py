@@ -77,4 +77,4 @@ class Field:
     def reading(self, key: str, source: str, kind: Kind = "gpu") -> Reading:
         total = self["total"].number()
         free, used = self["free"].number(total), self["used"].number(total)
-        return Reading(key, total, free, used, source, kind)
+        return Reading(key, total, free, used, source, kind, doubt=self.get("doubt", "").text())

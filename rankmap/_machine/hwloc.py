@@ -39,6 +39,7 @@ class _Found(NamedTuple):
 
     part: Part
     devices: list[Part]
+    tile: str = ""  # its number, if it is a tile of the last GPU before it that is none
 
     def info(self, key: str) -> str:
         return next(filter(None, (each.info.get(key) for each in (*self.devices, self.part))), "")
@@ -72,7 +73,7 @@ def read(text: str) -> Recording:
     vendor, found = _gpus(parts)
     gpus = _identities(vendor, found)
     sites = {gpu.uuid: site_of(each.part) for gpu, each in zip(gpus, found, strict=True)}
-    sizes = [_size(each) for each in found]
+    sizes = [_size(each, vendor) for each in found]
     ram = sum(part.number("local_memory") for part in parts if _is_ram(part))
     ram = min(ram or machine.number("local_memory"), MOST_BYTES)
     nics = _ports(parts, site_of)
@@ -141,16 +142,38 @@ def _gpus(parts: Sequence[Part]) -> tuple[Vendor, list[_Found]]:
     """The vendor that the node is for, and its GPUs as its tool lists them."""
     offers = [(vendor, list(_of_vendor(vendor, parts))) for vendor in _vendors.VENDORS]
 
-    def evidence(offer: tuple[Vendor, list[_Found]]) -> tuple[bool, bool]:
+    def evidence(offer: tuple[Vendor, list[_Found]]) -> tuple[bool, bool, bool]:
         # A card that only drives a screen may sit beside another vendor's accelerators.
-        return any(each.part.pci_ids[0] != 0x0300 for each in offer[1]), bool(offer[1])
+        cards = [each for each in offer[1] if not _is_integrated(each, offer[0])]
+        return any(each.part.pci_ids[0] != 0x0300 for each in cards), bool(cards), bool(offer[1])
 
     vendor, found = max(offers, key=evidence)
-    if len(found) > MAX_GPUS:
-        raise ValueError(f"it has more than the limit of {MAX_GPUS} GPUs")
     found.sort(key=lambda each: pci.address_of(each.part.get("pci_busid", "")).rjust(16, "0"))
     order = _order([each.number(vendor.signs.tool_device) for each in found])
-    return vendor, [found[place] for place in order]
+    found = [found[place] for place in order]
+    if vendor.signs.tiles:
+        found = [each for card in found for each in _with_tiles(card, vendor)]
+    if len(found) > MAX_GPUS:
+        raise ValueError(f"it has more than the limit of {MAX_GPUS} GPUs")
+    return vendor, found
+
+
+def _is_integrated(found: _Found, vendor: Vendor) -> bool:
+    address = pci.address_of(found.part.get("pci_busid", ""))
+    return bool(address) and address == vendor.signs.integrated_at
+
+
+def _with_tiles(card: _Found, vendor: Vendor) -> list[_Found]:
+    """A card's tiles are side by side in it, or inside its one device, or known by its model."""
+    listed = [d for d in card.part.children if _numbered(vendor.signs.tool_device, d) is not None]
+    if len(listed) > 1:
+        card, tiles = card._replace(devices=[]), [[device] for device in listed]
+    else:
+        known = 0 if listed else vendor.signs.tiles.get(card.part.pci_ids[2], 0)
+        inside = (inner for device in listed or card.devices for inner in device.children)
+        tiles = [[inner] for inner in inside] or [[]] * known
+    found = (_Found(card.part, devices, str(number)) for number, devices in enumerate(tiles))
+    return [card, *found] if len(tiles) > 1 else [card]
 
 
 def _of_vendor(vendor: Vendor, parts: Sequence[Part]) -> Iterator[_Found]:
@@ -159,9 +182,9 @@ def _of_vendor(vendor: Vendor, parts: Sequence[Part]) -> Iterator[_Found]:
         kind, maker, model = part.pci_ids if part.type == "PCIDev" else (0, 0, 0)
         if kind in _GPU_CLASSES and maker == signs.pci_vendor and model not in signs.display_chips:
             listed = [d for d in part.children if _numbered(signs.tool_device, d) is not None]
-            if len(listed) > 1:  # partitions
+            if len(listed) > 1 and not signs.tiles:  # partitions
                 yield from (_Found(part, [device]) for device in listed)
-            else:
+            elif listed or not signs.tiles or model in signs.tiles:
                 yield _Found(part, [*listed, *part.children])
     # `lstopo --filter pci:none` leaves the OS devices, with nothing to say which are one GPU.
     loose = [part for part in parts if part.type == "OSDev" and not part.nearest("PCIDev")]
@@ -173,22 +196,32 @@ def _of_vendor(vendor: Vendor, parts: Sequence[Part]) -> Iterator[_Found]:
 
 def _identities(vendor: Vendor, found: Sequence[_Found]) -> tuple[Gpu, ...]:
     gpus: dict[str, Gpu] = {}
+    cards: list[Gpu] = []
     for index, each in enumerate(found):
         uuid = f"GPU-{each.info(vendor.signs.uuid_key).removeprefix('GPU-')}"
         if uuid in gpus or not re.fullmatch(r"GPU-[0-9a-fA-F-]{8,40}", uuid):
             uuid = made_up_uuid(index)
         if uuid in gpus:
             raise ValueError(f"two GPUs have the UUID {uuid}")
-        name = each.info("GPUModel") or each.info("PCIDevice")
+        name = each.info(vendor.signs.name_key) or each.info("PCIDevice")
         name = name or f"{vendor.labels.brand} device {each.part.pci_ids[2]:04x}"
         address = pci.address_of(each.part.get("pci_busid", "")).upper()
-        gpus[uuid] = Gpu(vendor.kind, index, uuid, name, address and address.rjust(16, "0"))
+        if each.tile:
+            gpus[uuid] = cards[-1]._replace(uuid=uuid, parent=cards[-1].uuid, instance=each.tile)
+            continue
+        gpu = Gpu(vendor.kind, len(cards), uuid, name, address and address.rjust(16, "0"))
+        inside, model = (
+            _is_integrated(each, vendor),
+            each.part.pci_ids[2] * bool(vendor.signs.tiles),
+        )
+        gpus[uuid] = gpu._replace(unified=inside, integrated=inside, model=model)
+        cards.append(gpus[uuid])
     return tuple(gpus.values())
 
 
-def _size(found: _Found) -> int:
+def _size(found: _Found, vendor: Vendor) -> int:
     for key, value in (entry for device in found.devices for entry in device.info.items()):
-        if _SIZE_KEY.search(key):
+        if _SIZE_KEY.search(key) or key in vendor.signs.size_keys:
             kib = hwloc_tree.number(value.removesuffix("KiB"), repr(key[:40]))
             return min(kib << 10, MOST_BYTES // MAX_GPUS)
     return 0

@@ -22,6 +22,7 @@ from rankmap._core.records import (
 from rankmap._machine import cpus
 from rankmap._machine.machine import Machine
 from rankmap._machine.occupancy import Occupancy
+from rankmap._vendors.base import Vendor
 
 
 @cache
@@ -45,6 +46,9 @@ class LiveMachine(Machine):
                 return node  # not kept, since it may be mended
             self._node = node
         return self._node
+
+    def possible_vendors(self) -> list[Vendor]:
+        return [self.vendor()] if self._node else _vendors.possible()
 
     def order(self, env: Mapping[str, str]) -> Sequence[Gpu]:
         node = self.node()
@@ -74,7 +78,7 @@ class LiveMachine(Machine):
         from rankmap._rules.sharing import MARGIN
 
         vendor, reading, holders = _vendors.of(gpu.kind), None, None
-        node = self._node or vendor.survey() or Node()
+        node = self._node or vendor.quiet_survey() or Node()
         self._node = self._node or (node if node.gpus else None)
         with suppress(MemoryQueryError):
             reading, holders = vendor.quiet_memory(node, gpu), vendor.holders(gpu)

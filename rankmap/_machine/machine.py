@@ -40,6 +40,14 @@ class Machine(ABC):
     def vendor(self) -> Vendor:
         return _vendors.of(self.node().kind)
 
+    def possible_vendors(self) -> list[Vendor]:
+        """Those that `vendor` may turn out to be, found without asking a driver."""
+        return [self.vendor()]
+
+    def parts(self, gpu: Gpu) -> tuple[Gpu, ...]:
+        """As `Vendor.parts`."""
+        return _vendors.of(gpu.kind).parts(self.node(), gpu)
+
     @abstractmethod
     def order(self, env: Mapping[str, str]) -> Sequence[Gpu]:
         """The GPUs as the runtime would number them under `env`, if it had no mask."""
@@ -64,6 +72,14 @@ class Machine(ABC):
 
     def device_readings(self, gpu: Gpu) -> list[Reading]:
         """Each pool of device memory that a GPU draws on."""
+        if parts := self.parts(gpu):
+            # Blocks are spread evenly, so each part limits the whole to a multiple of its room.
+            ways = len(parts)
+            return [
+                r._replace(free=r.free * ways, source=f"{ways} x {part.number}, {r.source}")
+                for part in parts
+                if (r := self.memory(part))
+            ]
         own = self.memory(gpu)
         if own and gpu.instance:
             own = _vendors.of(gpu.kind).pool_of_slice(self.node(), gpu, own)

@@ -37,12 +37,15 @@ def _to_document(recording: Recording) -> dict[str, Any]:
 
     def figures(reading: Reading) -> dict[str, Any]:
         # Sources are left out: the paths of cgroups and scratch folders often hold user names.
-        return {"total": reading.total, "free": reading.free, "used": reading.used}
+        doubt = {"doubt": reading.doubt} if reading.doubt else {}
+        return {"total": reading.total, "free": reading.free, "used": reading.used, **doubt}
 
     def identity(gpu: Gpu) -> dict[str, Any]:
         fields = gpu._asdict()
         if gpu.integrated == gpu.unified:
             del fields["integrated"]
+        if not gpu.model:
+            del fields["model"]
         return fields
 
     node, disk = recording.node, recording.disk
@@ -235,4 +238,5 @@ def _gpu(entry: Field) -> Gpu:
         entry["parent"].text(),
         entry["instance"].text(),
         entry.get("integrated", entry["unified"].value).flag(),
+        entry.get("model", 0).number(),
     )

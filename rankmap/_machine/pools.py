@@ -20,12 +20,13 @@ def memory_pools(machine: Machine, gpu: Gpu | None) -> tuple[list[Pool], list[st
         # Asked first: a context that opens after this is counted twice, never missed.
         has_context = machine.has_context(gpu)
         charge = MARGIN if has_context else CONTEXT
+        stripes = len(machine.parts(gpu))
         for each in machine.device_readings(gpu):
-            source = f"GPU {gpu.physical_index} ({each.source})"
+            source = f"GPU {gpu.number} ({each.source})"
             pool = Pool(
                 "device", each.key, each.free, charge, source, "gpu", True, each.kind, each.spans
             )
-            pools.append(pool)
+            pools.append(pool._replace(stripes=stripes) if stripes else pool)
         pools += _capped(machine, gpu, has_context, charge, skipped)
     host = machine.host()
     pools += [_host_pool(each, charge if gpu and gpu.unified else 0) for each in host.readings]
@@ -43,7 +44,7 @@ def disk_pool(reading: Reading) -> Pool:
 
 
 def _host_pool(reading: Reading, charge: int) -> Pool:
-    key, total, free, used, source, kind, _ = reading
+    key, total, free, used, source, kind, _, _ = reading
     if kind == "rlimit":  # the kernel refuses the very next page, and Python itself takes some
         return Pool("host", key, free, charge + MARGIN, source, "rank", bool(charge), kind)
     if kind == "grant":  # each rank knows only its own use of it

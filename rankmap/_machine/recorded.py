@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
+from rankmap import _vendors
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import (
     Core,
@@ -20,7 +21,7 @@ from rankmap._core.records import (
 )
 from rankmap._machine import cpus, sysfs
 from rankmap._machine.machine import Machine
-from rankmap._vendors.masks import apply_masks
+from rankmap._vendors.base import joined
 
 MAX_GPUS = 1024
 MAX_THREADS = 16384
@@ -42,9 +43,16 @@ class Recording(NamedTuple):
     has_unsized_host: bool = False
     capabilities: Mapping[int, tuple[int, int]] = {}  # by physical index
 
+    @property
+    def units(self) -> list[Gpu]:
+        """The GPUs that aren't made of others."""
+        parts = _vendors.of(self.node.kind).parts
+        return [gpu for gpu in self.node.gpus if not parts(self.node, gpu)]
+
     def with_used(self, sizes: Sequence[int]) -> "Recording":
-        """The same node with that much more of each GPU in use."""
-        used = {gpu.uuid: nbytes for gpu, nbytes in zip(self.node.gpus, sizes, strict=True)}
+        """The same node with that much more of each of its `units` in use."""
+        used = {gpu.uuid: nbytes for gpu, nbytes in zip(self.units, sizes, strict=True)}
+        sizes = [used.get(gpu.uuid, 0) for gpu in self.node.gpus]
 
         def fuller(reading: Reading, more: int) -> Reading:
             more = min(more, reading.free)
@@ -52,7 +60,7 @@ class Recording(NamedTuple):
 
         return self._replace(
             memory=tuple(r and fuller(r, n) for r, n in zip(self.memory, sizes, strict=True)),
-            cards=tuple(fuller(c, sum(used[uuid] for uuid in c.spans)) for c in self.cards),
+            cards=tuple(fuller(c, sum(used.get(uuid, 0) for uuid in c.spans)) for c in self.cards),
         )
 
     def on_node(self, name: str) -> "Recording":
@@ -131,14 +139,15 @@ class RecordedMachine(Machine):
         return [self.node().gpus[place] for place in (sorted(places) if by_bus else places)]
 
     def visible_gpus(self) -> VisibleGpus:
-        vendor, order = self.vendor(), self.order(self.env)
-        masks = vendor.masks(self.env)
-        return apply_masks(masks, self.node(), order, "the simulated node", vendor.labels)
+        order = self.order(self.env)
+        return self.vendor().under_masks(self.node(), order, self.env, "the simulated node")
 
     def memory(self, gpu: Gpu) -> Reading | None:
+        if parts := [reading for part in self.parts(gpu) if (reading := self.memory(part))]:
+            return joined(gpu.uuid, parts, "simulated")
         place = self._places.get(gpu.uuid)
         if place is not None and (reading := self.recording.memory[place]):
-            return reading._replace(key=gpu.uuid, source="simulated")
+            return reading._replace(key=gpu.uuid).read_from("simulated")
         if place is not None and gpu.unified:
             return None
         if self._shows_gaps and place in self.recording.unsized:

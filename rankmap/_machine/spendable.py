@@ -30,7 +30,7 @@ class SpendableMachine(RecordedMachine):
         self._lock = threading.RLock()
         self._spent: Counter[str] = Counter()
         # The collector may drop a block in the middle of a sum, so that only leaves word here.
-        self._dropped: deque[tuple[Sequence[str], int]] = deque()
+        self._dropped: deque[dict[str, int]] = deque()
         self._caps: dict[str, int | None] = {}
 
     def allocate(self, gpu: Gpu | None, nbytes: int) -> Block:
@@ -48,9 +48,11 @@ class SpendableMachine(RecordedMachine):
                     f"The simulated {where} is out of memory: tried to allocate {size(nbytes)} "
                     f"({nbytes:,} bytes), and {size(room)} {limit}."
                 )
-            self._spent.update(dict.fromkeys(accounts, nbytes))
+            charges, parts = dict.fromkeys(accounts, nbytes), self.parts(gpu) if gpu else ()
+            charges |= {part.uuid: (nbytes + n) // len(parts) for n, part in enumerate(parts)}
+            self._spent.update(charges)
             block = Block(nbytes)
-            weakref.finalize(block, self._dropped.append, (accounts, nbytes))
+            weakref.finalize(block, self._dropped.append, charges)
             if gpu:
                 blocks.add(block)
         return block
@@ -63,8 +65,7 @@ class SpendableMachine(RecordedMachine):
     def _held(self, accounts: Sequence[str]) -> int:
         with self._lock:
             while self._dropped:
-                given_back, nbytes = self._dropped.popleft()
-                self._spent.subtract(dict.fromkeys(given_back, nbytes))
+                self._spent.subtract(self._dropped.popleft())
             return sum(self._spent[account] for account in accounts)
 
     def _less(self, reading: Reading, accounts: Sequence[str]) -> Reading:
@@ -73,7 +74,7 @@ class SpendableMachine(RecordedMachine):
 
     def memory(self, gpu: Gpu) -> Reading | None:
         reading = super().memory(gpu)
-        return reading and self._less(reading, [gpu.uuid])
+        return reading and self._less(reading, [] if self.parts(gpu) else [gpu.uuid])
 
     def card_memory(self, gpu: Gpu) -> Reading | None:
         reading = super().card_memory(gpu)

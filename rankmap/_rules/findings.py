@@ -34,6 +34,7 @@ SEVERITY = {
     "cgroup-limit": "note",
     "gpu-aware-mpi": "note",
     "unknown-memory": "note",
+    "unsure-free-memory": "note",
     "no-gpu": "note",
     "no-mpi": "note",
 }
@@ -73,6 +74,9 @@ def _sightings(reports: Sequence[RankReport]) -> Iterator[Sighting]:
         pids = {report.pid for report in node}
         for uuid, group in sharers.items():
             first, place = group[0], [gpu.uuid for gpu in group[0].gpus].index(uuid)
+            # A rank that has a whole card is on each of its tiles.
+            on_the_card = sharers.get(first.gpus[place].parent, ())
+            group += [report for report in on_the_card if report not in group]
             memory, status = [(first.memory, first.status), *first.further][place]
             for code, message in _of_gpu(first.gpus[place], memory, status, group, pids):
                 yield code, message, group
@@ -154,6 +158,12 @@ def _of_gpu(
             f"GPU {gpu.physical_index} ({plain(gpu.name)}) is integrated in the CPU, and probably "
             f"much slower than {numbered('GPU', cards)}. Leave it out of the mask.",
         )
+    if memory and memory.doubt:
+        yield (
+            "unsure-free-memory",
+            f"The free memory may be false: {plain(memory.doubt)}. The shares then allow for no "
+            "memory that is in use, so take them before allocating, on GPUs that are this job's.",
+        )
     if memory and not gpu.unified:
         processes = sorted(status.processes, key=lambda process: -process.nbytes)
         foreign = memory.used - sum(h.nbytes for h in processes if h.pid in job_pids)
@@ -164,7 +174,7 @@ def _of_gpu(
             named = f" ({', '.join(names[:3])}{', ...' if names[3:] else ''})" if names else ""
             yield (
                 "gpu-busy",
-                f"GPU {gpu.physical_index} already has {size(foreign)} in use outside this "
+                f"GPU {gpu.number} already has {size(foreign)} in use outside this "
                 f"job{named}, so shares are smaller. End those processes, or mask this GPU.",
             )
 
@@ -173,7 +183,11 @@ def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[Sighting]:
     crowded = [report for group in sharers.values() if len(group) > 1 for report in group]
     # Under a device cgroup each rank may list other GPUs.
     gpus = {gpu.uuid: gpu for report in node for gpu in report.machine.gpus} if crowded else {}
-    idle = [gpu.physical_index for uuid, gpu in gpus.items() if uuid not in sharers]
+    # A card that is listed beside its tiles is in use if one of them is, and the reverse.
+    in_use = {*sharers, *(gpus[uuid].parent for uuid in sharers if uuid in gpus)}
+    idle = [
+        g.physical_index for g in gpus.values() if g.uuid not in in_use and g.parent not in sharers
+    ]
     if idle:
         yield (
             "idle-gpu",

@@ -74,7 +74,7 @@ def pack(pools: Iterable[Pool]) -> list[int]:
         claims = pool.claims
         numbers += (
             fingerprint(pool.key),
-            pool.free - (claims.unspent if claims else 0),
+            (pool.free - (claims.unspent if claims else 0)) // pool.stripes,
             pool.overhead,
         )
         if claims and claims.is_claimant:  # so that the call's own claimants can be counted
@@ -110,6 +110,7 @@ def divide(pool: Pool, totals: Tally, absent: Absent) -> PoolShare:
         assumed = absent.gpu.get(pool.key, 0) if pool.scope == "gpu" else absent.node
         sharers += assumed
     overhead += assumed * (pool.held + (CONTEXT if pool.contexts else 0))
+    free, overhead = free * pool.stripes, overhead * pool.stripes
     share = max(0, free - overhead) // sharers
     if (claims := pool.claims) and claims.is_the_jobs:
         own = claims.promised + min(free, free // claims.claimants)

@@ -1,16 +1,19 @@
 """The makers of GPUs. Each is one folder behind `Vendor`, and one line in `VENDORS`."""
 
+import os
 from collections.abc import Mapping
 
 from rankmap._core.records import Node, VisibleGpus
 from rankmap._vendors.amd import Amd
 from rankmap._vendors.base import Vendor
+from rankmap._vendors.intel import Intel
 from rankmap._vendors.nvidia import Nvidia
 
 # A node is the first one's whose driver it has. The first also stands for a node with no driver.
 VENDORS: list[Vendor] = [
     Nvidia(),
     Amd(),
+    Intel(),
 ]
 
 
@@ -27,15 +30,32 @@ def survey() -> Node:
     for vendor in VENDORS:
         if node := vendor.survey():
             return node
-    return next(filter(None, (vendor.last_resort() for vendor in VENDORS)), Node())
+    found = Node()
+    for vendor in VENDORS:
+        node = None if found.gpus else vendor.last_resort()
+        # An integrated GPU must not hide that the driver of the real card is broken.
+        if node and (not found.fault or not all(gpu.integrated for gpu in node.gpus)):
+            found = node
+    return found
+
+
+def possible() -> list[Vendor]:
+    """The vendors that this machine may turn out to be for. No driver is asked."""
+    found = []
+    for vendor in VENDORS:
+        found += [vendor] if vendor.may_be_here() else []
+        if vendor.signs.device_file and os.path.exists(vendor.signs.device_file):
+            break
+    return found
 
 
 def hidden_from_all(env: Mapping[str, str]) -> VisibleGpus | None:
-    """The answer where one setting hides every vendor's GPUs, so that no driver need be asked."""
+    """The answer where one setting hides all that may be here, so that no driver need be asked."""
     hiding = [mask for mask in VENDORS[0].masks(env) if mask.hides_all]
-    if not hiding or any(vendor.has_started() for vendor in VENDORS):
+    if not hiding:
         return None
-    for vendor in VENDORS:
-        if not any(m.hides_all and m.variable == hiding[0].variable for m in vendor.masks(env)):
+    for vendor in possible():
+        hides = any(m.hides_all and m.variable == hiding[0].variable for m in vendor.masks(env))
+        if not hides or vendor.has_started():
             return None
     return hiding[0].nothing_visible()

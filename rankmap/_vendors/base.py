@@ -18,6 +18,8 @@ class Vendor(ABC):
     signs = Signs()
     cap_variable = ""  # the variable, if any, that limits one process's device memory
     can_synchronize = False  # whether `synchronize` works; if not, the frameworks do it
+    layout_variables: tuple[str, ...] = ()  # they aren't masks, but say what the devices are
+    uuids_repeat = False  # whether another node's GPU may have the same UUID
 
     # Rules. These read nothing but their arguments, so recorded machines use them too.
 
@@ -34,6 +36,26 @@ class Vendor(ABC):
     @abstractmethod
     def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
         """Whether the 16 bytes that the runtime reports are this GPU's, or its card's."""
+
+    def under_masks(
+        self, node: Node, order: Sequence[Gpu], env: Mapping[str, str], host: str
+    ) -> VisibleGpus:
+        """What the masks leave of `order`, the GPUs as the runtime numbers them with no mask."""
+        return apply_masks(self.masks(env), node, order, host, self.labels)
+
+    def once_isolated(
+        self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]
+    ) -> Sequence[Gpu]:
+        """These GPUs as the runtime numbers them under the settings of `isolating`."""
+        return gpus
+
+    def parts(self, node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
+        """The node's other GPUs that this one is made of. It spreads each block over them all."""
+        return ()
+
+    def counted_with(self, node: Node, gpu: Gpu) -> Sequence[str]:
+        """By UUID, the other GPUs whose bytes `holders` can't tell from this one's."""
+        return ()
 
     def counts_by_bus(self, env: Mapping[str, str]) -> bool:
         """Whether the runtime was told to number the GPUs as the survey lists them."""
@@ -57,6 +79,10 @@ class Vendor(ABC):
 
     # Looking at the real machine.
 
+    def may_be_here(self) -> bool:
+        """False only if it is plain, without asking a driver, that a survey would find nothing."""
+        return True
+
     @abstractmethod
     def survey(self) -> Node | None:
         """The node's GPUs, or why they can't be used. None if this vendor's driver isn't here."""
@@ -65,12 +91,16 @@ class Vendor(ABC):
         """A slow survey, for when no vendor's quick one found a driver."""
         return None
 
+    def quiet_survey(self) -> Node | None:
+        """A survey that opens no context even in a child, for a node known to be this vendor's."""
+        return self.survey()
+
     def order(self, node: Node, env: Mapping[str, str]) -> Sequence[Gpu]:
         """The GPUs as the runtime numbers them when there is no mask."""
         return node.gpus
 
     def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
-        return apply_masks(self.masks(env), node, self.order(node, env), host_name(), self.labels)
+        return self.under_masks(node, self.order(node, env), env, host_name())
 
     @abstractmethod
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
@@ -140,6 +170,14 @@ class Vendor(ABC):
                 f"is {gpu.uuid}.\nIt probably started under another mask: set the mask before any "
                 "GPU library starts."
             )
+
+
+def joined(key: str, parts: Sequence[Reading], source: str) -> Reading:
+    """The memory of a GPU, from that of its parts."""
+    figures = ((part.total, part.free, part.used) for part in parts)
+    total, free, used = (sum(each) for each in zip(*figures, strict=True))
+    doubt = max(part.doubt for part in parts)
+    return Reading(key, total, free, used, source, parts[0].kind, doubt=doubt).read_from(source)
 
 
 TOO_FULL = "it is too full for a context", "Free its memory, or bind to another device"

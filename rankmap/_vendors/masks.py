@@ -21,6 +21,21 @@ class Mask(NamedTuple):
         return VisibleGpus((), f"{setting(self.variable, self.value)} hides every GPU")
 
 
+def without_looking(
+    masks: Sequence[Mask], node: Node, host: str, labels: Labels
+) -> VisibleGpus | None:
+    """The answer, or the error, where no mask's entries matter."""
+    for mask in masks:
+        if mask.hides_all:
+            return mask.nothing_visible()
+    if node.fault:
+        raise NoDeviceError(
+            f"The GPU driver on {host} is installed but unusable: {node.fault}.\n"
+            f"Have it repaired, or set {labels.hide_all} to run on the CPU."
+        )
+    return None if node.gpus else VisibleGpus((), "this machine has no GPU")
+
+
 def apply_masks(
     masks: Sequence[Mask],
     node: Node,
@@ -33,17 +48,8 @@ def apply_masks(
 
     `answer` is the driver's own word on what the masks leave, where it was asked.
     """
-    for mask in masks:
-        if mask.hides_all:
-            return mask.nothing_visible()
-    if node.fault:
-        raise NoDeviceError(
-            f"The GPU driver on {host} is installed but unusable: {node.fault}.\n"
-            f'Have it repaired, or set {labels.mask}="" to run on the CPU.'
-        )
-    if not node.gpus:
-        return VisibleGpus((), "this machine has no GPU")
-
+    if nothing := without_looking(masks, node, host, labels):
+        return nothing
     gpus, ignored = list(order), []
     applied: list[str] = []
     for variable, value, pick, _ in masks:
@@ -54,7 +60,7 @@ def apply_masks(
             supply = f"{applied[0]} leaves" if applied else f"{host} has"
             raise NoDeviceError(
                 f"{shown} hides every GPU: {_why_empty(entries, supply, len(offered), labels)}.\n"
-                'Correct the mask, or set it to "" to run on the CPU.'
+                f'Correct the mask, or set it to "{labels.hiding}" to run on the CPU.'
             )
         if len(gpus) < len(entries):
             lost = len(entries) - len(gpus)
@@ -64,15 +70,18 @@ def apply_masks(
         daemon = labels.sharing_daemon and f" and any {labels.sharing_daemon} daemon"
         raise NoDeviceError(
             f"{labels.runtime} can use none of the {count(len(node.gpus), 'GPU')} on {host}.\n"
-            f'Check {labels.tool}{daemon}, or set {labels.mask}="" to run on the CPU.'
+            f"Check {labels.tool}{daemon}, or set {labels.hide_all} to run on the CPU."
         )
     origin = f"in {' and '.join(applied)}" if applied else "with no mask"
     return VisibleGpus(tuple(gpus), origin, "; ".join(ignored))
 
 
+def numbering(offered: int) -> str:
+    return "numbered 0" if offered == 1 else f"numbered 0 to {offered - 1}"
+
+
 def _why_empty(entries: list[str], supply: str, offered: int, labels: Labels) -> str:
-    numbers = "numbered 0" if offered == 1 else f"numbered 0 to {offered - 1}"
-    stock = f"{supply} {offered}, {numbers}"
+    stock = f"{supply} {offered}, {numbering(offered)}"
     if not offered:
         stock = f"{supply} none that {labels.runtime} can use"
     first = entries[0].strip()

@@ -31,7 +31,8 @@ def parse_devices(spec: Any, comm: Comm = None) -> tuple[Device, ...]:
 
     Args:
         spec: "cpu", "cuda:1", an ordinal, "0,1", a torch.device, a Device, or a list of them.
-            "cuda" is this rank's GPU, and "auto" is every visible GPU, or else the CPU.
+            "cuda" is this rank's GPU, and "auto" is every visible GPU, or else the CPU. Intel's
+            GPUs go by "xpu".
         comm: Passed to `physical_device`.
 
     Returns:
@@ -78,6 +79,8 @@ def _read(item: Any) -> Iterator[Device | int | str]:
 
 def _read_word(word: str) -> int | str:
     gpu = "|".join(vendor.labels.device_prefix for vendor in _vendors.VENDORS)
+    if prefix := re.match(rf"({gpu})\b", word.lower()):
+        _refuse_anothers(word, prefix[1])
     if re.fullmatch(gpu, word.lower()):
         return "own"
     if named := re.fullmatch(r"(auto|cpu)|(cpu):0", word.lower()):
@@ -85,6 +88,17 @@ def _read_word(word: str) -> int | str:
     if number := re.fullmatch(rf"(?:(?:{gpu})\s*:\s*)?(-?[0-9]{{1,9}})", word.lower()):
         return whole_number("A device's ordinal", int(number[1]), 0)
     raise ValueError(f"{word[:80]!r} is not a device.\nUse {_FORMS}.")
+
+
+def _refuse_anothers(word: str, prefix: str) -> None:
+    machine = _machine.current()
+    if all(vendor.labels.device_prefix == prefix for vendor in machine.possible_vendors()):
+        return
+    if machine.node().gpus and (own := machine.vendor().labels.device_prefix) != prefix:
+        raise ValueError(
+            f"{word[:80]!r} is not a device here, where the GPUs go by {own!r}.\n"
+            f'Use "{own}", "{own}:0", or an ordinal.'
+        )
 
 
 def _resolve(entry: Device | int | str, comm: Comm) -> tuple[Device, ...]:

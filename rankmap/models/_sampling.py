@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
+from rankmap import _vendors
 from rankmap.models._extra import need
 
 
@@ -18,6 +19,11 @@ def keep_in_step(module: Any, mesh: Any, device: Any, barrier: Callable[[], None
         # A program may have seeded its ranks apart since, or drawn on only one of them.
         wrapper = partial(_generate, generate, mesh, device)
         module.generate = update_wrapper(wrapper, generate, ("__name__", "__doc__"), ())
+
+
+def talks_on_gpus(group: Any) -> bool:
+    backend = need("torch").distributed.get_backend(group)
+    return any(vendor.labels.collectives in backend for vendor in _vendors.VENDORS)
 
 
 def _generate(
@@ -32,7 +38,7 @@ def _take_rank_0s_state(group: Any, device: Any, barrier: Callable[[], None] | N
     dist, gpus = torch.distributed, device.type != "cpu" and getattr(torch, device.type)
     states = [torch.get_rng_state(), *([gpus.get_rng_state(device)] if gpus else [])]
     joined = torch.cat(states)
-    joined = joined.to(device) if "nccl" in dist.get_backend(group) else joined
+    joined = joined.to(device) if talks_on_gpus(group) else joined
     if barrier:
         barrier()  # a rank that has failed must not leave the others in torch's broadcast
     dist.broadcast(joined, dist.get_global_rank(group, 0), group)

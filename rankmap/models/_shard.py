@@ -22,7 +22,7 @@ _Module = TypeVar("_Module")
 def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
     """Apply a tensor-parallel plan to `module` in place, and return it. Collective.
 
-    All values are rank 0's. Under NCCL the module moves to this rank's GPU. Every rank takes
+    All values are rank 0's. Under NCCL or XCCL the module moves to its GPU. Every rank takes
     rank 0's random state, now and at each `generate`, so that all sample the same tokens.
 
     Args:
@@ -88,11 +88,11 @@ def _tensors(module: Any) -> list[tuple[str, Any]]:
 def _apply(team: Team, group: Any, module: Any, splits: dict[str, Split], own_device: Any) -> None:
     torch, mesh_api = need("torch"), need("torch.distributed.device_mesh")
     on_cpu = all(tensor.is_cpu for _, tensor in _tensors(module))
-    has_nccl = "nccl" in torch.distributed.get_backend(group)
-    device = torch.device("cpu") if on_cpu and not has_nccl else own_device
+    on_gpus = _sampling.talks_on_gpus(group)
+    device = torch.device("cpu") if on_cpu and not on_gpus else own_device
     team.barrier()
     mesh_of = mesh_api.DeviceMesh.from_group
-    through_host = not has_nccl and device.type != "cpu"
+    through_host = not on_gpus and device.type != "cpu"
     meshes = Meshes(mesh_of(group, device.type), mesh_of(group, "cpu") if through_host else None)
     _distribute(team, module, _dims_to_cut(module, splits), meshes, device)
     owners = _owners(module)

@@ -56,7 +56,7 @@ def test_each_code_has_its_severity_and_its_place_in_the_manual():
         "warning": "launchers-disagree idle-gpu uneven-sharing mask-entry-ignored gpu-busy "
         "lost-gpu driver-differs far-gpu crowded-cores integrated-gpu no-gpu-ipc",
         "note": "shared-gpu order-differs cgroup-limit no-gpu no-mpi hidden-gpus uneven-shares "
-        "gpu-aware-mpi unknown-memory claimed-gpu",
+        "gpu-aware-mpi unknown-memory unsure-free-memory claimed-gpu",
     }
     expected = {code: severity for severity, names in codes.items() for code in names.split()}
     assert expected == SEVERITY

@@ -27,6 +27,28 @@ class Card:
     bus: int = 0  # by default 0x1A and up
 
 
+@dataclass
+class IntelCard:
+    tiles: int = 2
+    total: int = 64 * GIB  # of each tile
+    used: tuple = ()  # by tile. The kernel itself always holds a little
+    name: str = "Intel(R) Data Center GPU Max 1550"
+    model: int = 0x0BD6
+    integrated: bool = False
+    lost: bool = False
+    bus: int = 0  # by default 0x18 and up
+
+    def as_lines(self, index):
+        """Its tiles, as level_zero.c reads them."""
+        facts = {"name": self.name, "speed": self.model, "bus": self.bus or 0x18 + index}
+        facts |= {"unified": self.integrated, "lost": self.lost}
+        return [Card(self.total, used, **facts) for used in self.used or [32 * MIB] * self.tiles]
+
+
+ARC = IntelCard(1, 16 * GIB, name="Intel(R) Arc(TM) A770 Graphics", model=0x56A0)
+IRIS = IntelCard(1, name="Intel(R) Iris(R) Xe Graphics", model=0x46A6, integrated=True, bus=2)
+
+
 def uuid_of(index, node="", prefix="GPU"):
     """The UUID of a card, or with prefix="MIG" of the node's slice of that number."""
     digest = hashlib.sha256(f"{node} {prefix} {index}".encode()).digest()

@@ -24,7 +24,13 @@ class Amd(Vendor):
         mpi_queries=("MPIX_Query_rocm_support", "MPIX_Query_hip_support"),
     )
     # Servers of ATI's time had a Rage XL, a Radeon 7000 or an ES1000 for their console.
-    signs = Signs(0x1002, "rsmi", uuid_key="AMDUUID", display_chips=(0x4752, 0x5159, 0x515E))
+    signs = Signs(
+        0x1002,
+        "rsmi",
+        uuid_key="AMDUUID",
+        display_chips=(0x4752, 0x5159, 0x515E),
+        device_file="/dev/kfd",
+    )
 
     def __init__(self) -> None:
         self._opened: set[str] = set()  # HIP can't be asked without starting it

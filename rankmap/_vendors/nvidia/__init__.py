@@ -27,7 +27,7 @@ class Nvidia(Vendor):
         bus_order=f"{settings.ORDER}=PCI_BUS_ID",
         mpi_queries=("MPIX_Query_cuda_support",),
     )
-    signs = Signs(0x10DE, "nvml", "cuda", "NVIDIAUUID")
+    signs = Signs(0x10DE, "nvml", "cuda", "NVIDIAUUID", device_file="/dev/nvidiactl")
     cap_variable = settings.MPS_LIMIT
     can_synchronize = True
 

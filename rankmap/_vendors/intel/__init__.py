@@ -1,0 +1,144 @@
+"""Intel: Level Zero's Sysman for every query, asked in a helper process."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from rankmap._core.records import (
+    Gpu,
+    GpuProcess,
+    GpuStatus,
+    Labels,
+    Node,
+    Reading,
+    Signs,
+    VisibleGpus,
+)
+from rankmap._vendors.base import Vendor
+from rankmap._vendors.intel import settings, tiles
+from rankmap._vendors.masks import Mask
+
+if TYPE_CHECKING:
+    from rankmap._vendors.intel.cards import Cards
+
+
+class Intel(Vendor):
+    """Its modules are imported as they are needed, so that other vendors' nodes don't wait."""
+
+    kind = "xpu"
+    labels = Labels(
+        brand="Intel",
+        runtime="Level Zero",
+        device_prefix="xpu",
+        uuid_prefixes=("GPU-",),
+        mask=settings.MASK,
+        hiding="-1",
+        library="Level Zero's Sysman",
+        tool="xpu-smi",
+        name_prefix="Intel(R) ",
+        mpi_queries=("MPIX_Query_ze_support",),
+        collectives="xccl",
+    )
+    signs = Signs(
+        0x8086,
+        "ze",
+        uuid_key="LevelZeroUUID",
+        name_key="LevelZeroModel",
+        size_keys=("LevelZeroHBMSize", "LevelZeroDDRSize", "LevelZeroMemorySize"),
+        tiles=tiles.PONTE_VECCHIO,
+        integrated_at="0000:00:02.0",
+    )
+    layout_variables = settings.HIERARCHY, settings.BUS_ORDER
+    uuids_repeat = True
+
+    def __init__(self) -> None:
+        self._has_gpus = False
+
+    @cached_property
+    def _cards(self) -> "Cards":
+        from rankmap._vendors.intel.cards import Cards
+
+        return Cards()
+
+    def masks(self, env: Mapping[str, str]) -> list[Mask]:
+        from rankmap._vendors.intel import visibility
+
+        return visibility.masks(env)
+
+    def under_masks(
+        self, node: Node, order: Sequence[Gpu], env: Mapping[str, str], host: str
+    ) -> VisibleGpus:
+        from rankmap._vendors.intel import visibility
+
+        return visibility.visible_gpus(node, env, host, self.labels)
+
+    def isolating(
+        self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str], has_daemon: bool
+    ) -> dict[str, str | None]:
+        from rankmap._vendors.intel import visibility
+
+        return visibility.isolating(gpus, node, env)
+
+    def once_isolated(
+        self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]
+    ) -> Sequence[Gpu]:
+        cards = [card.uuid for card in settings.cards_in_order(node, env)]
+        return sorted(gpus, key=lambda gpu: (cards.index(gpu.parent or gpu.uuid), gpu.instance))
+
+    def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
+        # A tile that the mask leaves alone on its card has the card's.
+        return reported.hex() in (uuid[4:].replace("-", "") for uuid in (gpu.uuid, gpu.parent))
+
+    def parts(self, node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
+        return tiles.of(node, gpu)
+
+    def counted_with(self, node: Node, gpu: Gpu) -> list[str]:
+        beside = (tile.uuid for tile in node.gpus if gpu.parent and tile.parent == gpu.parent)
+        return [uuid for uuid in beside if uuid != gpu.uuid]
+
+    def may_be_here(self) -> bool:
+        from rankmap._vendors.intel import loader
+
+        return loader.is_installed()
+
+    def survey(self) -> Node | None:
+        """Left to `last_resort`, since an integrated GPU often sits beside another's card."""
+        return None
+
+    def last_resort(self) -> Node | None:
+        node = self._cards.survey() if self.may_be_here() else None
+        self._has_gpus = bool(node and node.gpus)
+        return node
+
+    def quiet_survey(self) -> Node | None:
+        return self.last_resort()
+
+    def memory(self, node: Node, gpu: Gpu) -> Reading | None:
+        return None if gpu.unified else self._cards.memory(node, gpu)
+
+    def status(self, gpu: Gpu) -> GpuStatus:
+        from rankmap._core import processes
+
+        return GpuStatus(
+            processes=tuple(
+                GpuProcess(pid, process.name if (process := processes.look(pid)) else "", nbytes)
+                for pid, nbytes in (self._cards.holders(gpu) or {}).items()
+            )
+        )
+
+    def holders(self, gpu: Gpu) -> dict[int, int] | None:
+        return self._cards.holders(gpu)
+
+    def has_started(self) -> bool:
+        from rankmap._vendors.intel import loader
+
+        # MPI may have loaded the driver for an integrated GPU that nothing uses.
+        return loader.is_in_use_by_torch() or (self._has_gpus and loader.has_loaded_a_driver())
+
+    def has_context(self, node: Node, gpu: Gpu) -> bool:
+        """Level Zero can't be asked, and sets a device up only as it is used."""
+        return False
+
+    def make_current(self, gpu: Gpu, ordinal: int, undo: ExitStack) -> None:
+        """Level Zero has no current device: each framework keeps its own."""

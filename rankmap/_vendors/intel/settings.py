@@ -1,0 +1,85 @@
+"""How Intel's driver orders its devices and reads its mask (execution_environment.cpp)."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from rankmap._core.records import Gpu, Node
+from rankmap._vendors.intel import tiles
+
+MASK = "ZE_AFFINITY_MASK"
+HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"
+BUS_ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
+
+
+def mask_of(env: Mapping[str, str]) -> str | None:
+    return None if env.get(MASK, "") in ("", "default") else env[MASK]
+
+
+def is_flat(node: Node, env: Mapping[str, str]) -> bool:
+    """Whether tiles are the devices. By default they are on Ponte Vecchio."""
+    if env.get(HIERARCHY) in ("COMPOSITE", "FLAT", "COMBINED"):
+        return env[HIERARCHY] != "COMPOSITE"
+    first = node.gpus[0]
+    return first.model in tiles.PONTE_VECCHIO if first.model else bool(tiles.of(node, first))
+
+
+def cards_in_order(node: Node, env: Mapping[str, str]) -> list[Gpu]:
+    by_bus = re.match(r"\s*[+-]?0*[1-9]", env.get(BUS_ORDER, ""))
+    return sorted(tiles.cards(node), key=lambda c: (c.integrated and not by_bus, c.pci_bus_id))
+
+
+def unmasked(node: Node, env: Mapping[str, str]) -> list[Gpu]:
+    cards = cards_in_order(node, env)
+    return (
+        [t for card in cards for t in tiles.or_itself(node, card)] if is_flat(node, env) else cards
+    )
+
+
+def pick(value: str, node: Node, env: Mapping[str, str]) -> tuple[list[Gpu], list[str]]:
+    """The devices that a mask leaves, and the entries that are skipped.
+
+    An entry on which the driver would abort is a ValueError.
+    """
+    devices, flat = unmasked(node, env), is_flat(node, env)
+    chosen: set[Gpu] = set()
+    skipped = []
+    for entry in value.removesuffix(",").split(","):
+        if named := _tiles_named(entry, devices, node, flat):
+            chosen.update(named)
+        else:
+            skipped.append(entry)
+    kept = [gpu for gpu in devices if chosen.intersection(tiles.or_itself(node, gpu))]
+    return [tiles.as_one_device(node, gpu, chosen) for gpu in kept], skipped
+
+
+def _tiles_named(entry: str, devices: Sequence[Gpu], node: Node, flat: bool) -> Sequence[Gpu]:
+    first, *rest = entry.removesuffix(".").split(".")
+    if (number := _as_uint32(first)) >= len(devices) or (flat and rest):
+        return ()
+    every = tiles.or_itself(node, devices[number])
+    if not rest:
+        return every
+    if (tile := _as_uint32(rest[0])) < len(every) and len(rest) > 2:
+        raise ValueError(f"{entry[:40]!r} has too many parts")
+    return every[tile : tile + 1] if len(rest) == 1 else ()
+
+
+def _as_uint32(text: str) -> int:
+    """As std::stoul reads it in base 0, and then cut to 32 bits."""
+    found = re.match(r"\s*([+-]?)(?:0x([0-9a-f]+)|(0[0-7]*)|([0-9]{1,21}))", text, re.I | re.ASCII)
+    if found:
+        base = 16 if found[2] else 8 if found[3] else 10
+        if abs(number := int(found[1] + (found[2] or found[3] or found[4]), base)) < 1 << 64:
+            return number & 0xFFFFFFFF
+    raise ValueError(f"{text[:40]!r} is not a number")
+
+
+def mask_for(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> str:
+    if is_flat(node, env):
+        return ",".join(str(number) for number, g in enumerate(unmasked(node, env)) if g in gpus)
+    entries = []
+    for number, card in enumerate(cards_in_order(node, env)):
+        own = (gpu for gpu in gpus if card.uuid in (gpu.uuid, gpu.parent))
+        for part in (part for gpu in own for part in gpu.instance.split("+")):
+            entries.append(f"{number}.{part}".rstrip("."))
+    return ",".join(entries)

@@ -1,0 +1,95 @@
+"""Which of Intel's GPUs a process sees, and the settings that leave it only some."""
+
+from collections.abc import Mapping, Sequence
+
+from rankmap._core.errors import BindError, NoDeviceError
+from rankmap._core.records import Gpu, Labels, Node, VisibleGpus
+from rankmap._core.text import setting
+from rankmap._vendors.intel import selector, settings, tiles
+from rankmap._vendors.intel.selector import SELECTOR
+from rankmap._vendors.intel.settings import HIERARCHY, MASK
+from rankmap._vendors.masks import Mask, numbering, without_looking
+
+
+def masks(env: Mapping[str, str]) -> list[Mask]:
+    found = []
+    if (mask := settings.mask_of(env)) is not None:
+        found.append(
+            Mask(
+                MASK,
+                mask,
+                lambda _, __, node: settings.pick(mask, node, env)[0],
+                mask.strip().removesuffix(",") in ("-1", "NoDevFiles"),
+            )
+        )
+    if terms := env.get(SELECTOR, "").strip():
+        found.append(
+            Mask(
+                SELECTOR,
+                terms,
+                lambda _, devices, node: selector.pick(terms, devices, node),
+                selector.wants_no_gpu(terms),
+            )
+        )
+    return found
+
+
+def visible_gpus(node: Node, env: Mapping[str, str], host: str, labels: Labels) -> VisibleGpus:
+    every_mask = masks(env)
+    if answer := without_looking(every_mask, node, host, labels):
+        return answer
+    gpus, supply, applied = settings.unmasked(node, env), f"{host} has", []
+    if not gpus:
+        raise NoDeviceError(
+            f"{labels.runtime} can use none of the GPUs on {host}: each is a tile of no card.\n"
+            "Record the machine again."
+        )
+    for variable, value, pick, _ in every_mask:
+        shown = setting(variable, value)
+        way_out = f'set it to "{labels.hiding}"' if variable == MASK else f"set {labels.hide_all}"
+        fix = f"Correct it, or {way_out} to run on the CPU."
+        try:
+            offered, gpus = gpus, pick([], gpus, node)
+        except ValueError as error:
+            reader = "Intel's driver would abort on it" if variable == MASK else "it can't be used"
+            raise NoDeviceError(f"{shown} is wrong, and {reader}: {error}.\n{fix}") from None
+        if not gpus:
+            stock = f"{supply} {len(offered)}, {numbering(len(offered))}"
+            raise NoDeviceError(
+                f"{shown} hides every GPU: {stock}{_hint(variable, value, node, env)}.\n{fix}"
+            )
+        if variable == MASK or gpus != offered:
+            applied.append(shown)
+        supply = f"{shown} leaves"
+    origin = f"in {' and '.join(applied)}" if applied else "with no mask"
+    return VisibleGpus(tuple(gpus), origin, _ignored(node, env))
+
+
+def _hint(variable: str, value: str, node: Node, env: Mapping[str, str]) -> str:
+    if "." in value and settings.is_flat(node, env):
+        return f", and card.tile needs {HIERARCHY}=COMPOSITE"
+    return f", and torch uses only those that {selector.EVERY_GPU} names" * (variable == SELECTOR)
+
+
+def _ignored(node: Node, env: Mapping[str, str]) -> str:
+    mask = settings.mask_of(env)
+    if not mask or not (skipped := settings.pick(mask, node, env)[1]):
+        return ""
+    entries = ", ".join(repr(entry[:40]) for entry in skipped[:6])
+    return f"The driver ignores {entries} in {setting(MASK, mask)}{_hint(MASK, mask, node, env)}"
+
+
+def isolating(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> dict[str, str | None]:
+    changes: dict[str, str] = {}
+    share_a_card = len({gpu.parent or gpu.uuid for gpu in gpus}) < len(gpus)
+    if share_a_card and not settings.is_flat(node, env):
+        if any(tiles.of(node, gpu) for gpu in gpus):
+            raise BindError(
+                f"{setting(SELECTOR, env.get(SELECTOR, ''))} gives this rank both cards and tiles, "
+                "and no mask can leave it just those.\nSelect only cards, or only tiles."
+            )
+        # A selector has split these tiles, and the mask alone would join them again.
+        changes[HIERARCHY] = "FLAT"
+    if not selector.takes_all(env.get(SELECTOR, "")):
+        changes[SELECTOR] = selector.EVERY_GPU  # its numbers would count within the new mask
+    return {MASK: settings.mask_for(gpus, node, {**env, **changes}), **changes}

@@ -1,0 +1,540 @@
+"""Intel's GPUs, under the real Level Zero loader and a stand-in driver."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+import pytest
+
+import rankmap
+from rankmap.testing import simulate
+from tests.cluster import on_nodes
+from tests.driver.hardware import ARC, GIB, IRIS, MIB, IntelCard
+
+MASK, HIERARCHY = "ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"
+SELECTOR = "ONEAPI_DEVICE_SELECTOR"
+COMPOSITE = {HIERARCHY: "COMPOSITE"}
+CORE = "from tests.driver import level_zero\n"
+NAMES = "[str(device).split()[1] for device in rankmap.visible_devices()]"
+SEE = f"report({NAMES})"
+
+
+def under_each(cluster, settings):
+    """The numbers of the visible GPUs, or the error, under each set of variables."""
+    code = f"""
+        answers, base = [], dict(os.environ)
+        for env in {settings!r}:
+            os.environ.clear()
+            os.environ.update(base | env)
+            try:
+                answers.append(" ".join({NAMES}))
+            except rankmap.NoDeviceError as error:
+                answers.append(str(error))
+        report(answers)
+    """
+    return cluster.python(code)
+
+
+def codes(document):
+    return {finding["code"] for finding in document["findings"]} - {"gpu-aware-mpi"}
+
+
+def test_an_aurora_node(cluster):
+    code = """
+        device, budget = rankmap.physical_device(comm), rankmap.nbytes_avail_mapper(comm)
+        assert len(set(comm.allgather(device.uuid))) == 12
+        assert "libze_intel_gpu" not in open("/proc/self/maps").read()
+        facts = device.kind, device.ordinal, device.physical_index, device.pci_bus_id
+        report([*facts, rankmap.memory().total, budget.sharers["device"], budget["device"]])
+    """
+    env = {SELECTOR: "opencl:gpu;level_zero:gpu", "ZES_ENABLE_SYSMAN": "1"}
+    assert cluster.intel(6).job(12, code, env=env | {"CUDA_VISIBLE_DEVICES": ""}) == [
+        ["xpu", n, n // 2, f"00000000:{0x18 + n // 2:02X}:00.0", 64 * GIB, 1, 64 * GIB - 672 * MIB]
+        for n in range(12)
+    ]
+    assert cluster.log("zeInit") == []
+
+
+MASKS = ["", "default", "1", "2,0", "1,1", "9,1", "-1", "-1,2", "9", " 1, 2,", "0x2", "010", "1x"]
+MASKS += ["0.1", "1.0,1.1,0.1", "0.7,2", "0.0,0", "1.", "0.0.0,1", "0.0.0.0", "0,x", "0,,1", "0.x"]
+MASKS += ["4294967297", "2.1,2.3", "0.0"]
+
+
+@pytest.mark.parametrize(
+    ("cards", "env"),
+    [
+        ([IntelCard(bus=9), IntelCard(bus=5), IntelCard(4)], {}),
+        ([IntelCard(bus=9), IntelCard(bus=5), IntelCard(4)], COMPOSITE),
+        ([IntelCard(), IntelCard(1)], {HIERARCHY: "COMBINED"}),
+        ([IntelCard(), IntelCard()], {HIERARCHY: "composite"}),
+        ([IRIS, ARC, replace(ARC, tiles=2)], {}),
+        ([ARC, IRIS], {"ZE_ENABLE_PCI_ID_DEVICE_ORDER": "1", HIERARCHY: "FLAT"}),
+    ],
+)
+def test_masks_are_read_as_the_driver_reads_them(cluster, cards, env):
+    code = f"""
+        {CORE.strip()}
+        def drivers_answer():
+            reading, writing = os.pipe()
+            if not (child := os.fork()):
+                os.write(writing, json.dumps(level_zero.devices()).encode())
+                os._exit(0)
+            os.close(writing)
+            os.waitpid(child, 0)
+            return json.loads(os.read(reading, 9999) or "[]")
+
+        def own_answer():
+            try:
+                devices = rankmap.visible_devices()
+            except rankmap.NoDeviceError as error:
+                assert os.environ["{MASK}"] in str(error)
+                return []
+            return [[int(d.pci_bus_id[9:11], 16), rankmap.memory(d).used >> 20] for d in devices]
+
+        answers = []
+        for mask in {MASKS!r}:
+            os.environ["{MASK}"] = mask
+            theirs = [[bus, sum(1 << tile for tile in tiles)] for bus, tiles in drivers_answer()]
+            answers.append([mask, own_answer(), theirs])
+        report(answers)
+    """
+    # What is in use tells which tiles a device has.
+    marked = [replace(card, used=[MIB << n for n in range(card.tiles)]) for card in cards]
+    answers = cluster.intel(*marked).python(code, **env)
+    assert len(answers[0][2]) >= len(cards)
+    for mask, own, theirs in answers:
+        own = [[bus, 1 if bus == IRIS.bus else tiles] for bus, tiles in own]
+        assert (mask, own) == (mask, theirs)
+
+
+def test_what_a_wrong_mask_is_told(cluster):
+    values = "7", "0.1", "0,all", "-1", "0,9"
+    seven, dotted, word, none, some = under_each(cluster.intel(2), [{MASK: v} for v in values])
+    assert f"{MASK}=7 hides every GPU" in seven
+    assert "has 4, numbered 0 to 3" in seven
+    assert 'set it to "-1" to run on the CPU' in seven
+    assert f"{HIERARCHY}=COMPOSITE" in dotted
+    assert "'all' is not a number" in word
+    assert (none, some) == ("", "0.0")
+    assert codes(cluster.report(env={MASK: "0,9"})[1]) == {"mask-entry-ignored"}
+    assert codes(cluster.report(env={MASK: "0.0,0.1", **COMPOSITE})[1]) == set()
+
+
+def test_the_selector(cluster):
+    table = [
+        ({}, "level_zero:*", "0.0 0.1 1.0 1.1"),
+        ({}, "", "0.0 0.1 1.0 1.1"),
+        ({}, "opencl:0;LEVEL_ZERO:3,1", "0.1 1.1"),
+        ({}, "*:gpu;!level_zero:0", "0.1 1.0 1.1"),
+        ({}, "!*:cpu", "0.0 0.1 1.0 1.1"),
+        ({}, "*:cpu", ""),
+        ({MASK: "2,3"}, "level_zero:1", "1.1"),
+        (COMPOSITE, "level_zero:*.*", "0.0 0.1 1.0 1.1"),
+        (COMPOSITE, "level_zero:0,1.1", "0 1.1"),
+    ]
+    answers = under_each(cluster.intel(2), [env | {SELECTOR: value} for env, value, _ in table])
+    assert answers == [expected for _, _, expected in table]
+    wrong = "level_zero:9", "opencl:gpu", "gpu", "level_zero:x", "level_zero:0.0", "level_zero:"
+    answers = under_each(cluster, [{SELECTOR: value} for value in wrong])
+    assert [a.split()[0] for a in answers] == [f"{SELECTOR}={value}" for value in wrong]
+
+
+def test_memory_is_read_afresh_for_a_tile_and_for_a_card(cluster):
+    code = f"""
+        {CORE.strip()}
+        before = rankmap.memory()
+        assert level_zero.allocate(0, 2 * GIB)
+        report([before.total, before.used, rankmap.memory().used, before.source])
+    """
+    cluster.intel(IntelCard(used=(GIB, 3 * GIB)))
+    assert cluster.python(code) == [64 * GIB, GIB, 3 * GIB, "Level Zero Sysman"]
+    assert cluster.python(code, **COMPOSITE) == [128 * GIB, 4 * GIB, 6 * GIB, "Level Zero Sysman"]
+
+
+def test_an_integrated_gpu_is_unified(cluster):
+    code = "report([rankmap.memory().free, rankmap.nbytes_avail_mapper().unified])"
+    assert cluster.intel(IRIS).python(code) == [64 * GIB, True]
+
+
+@pytest.mark.parametrize(
+    ("masks", "gibs"),
+    [(["0", "0.0", "0.1"], [44, 32, 22]), (["0", "0"], [44, 44]), (["0", "0.0"], [64, 32])],
+)
+def test_shares_add_up_between_a_card_and_its_tiles(cluster, masks, gibs):
+    code = f"""
+        os.environ["{MASK}"] = {masks}[rank]
+        share = rankmap.nbytes_avail_mapper(comm)["device"]
+        comm.Barrier()
+        assert level_zero.allocate(0, share)
+        comm.Barrier()
+        report(share / GIB)
+    """
+    cluster.intel(IntelCard(used=(MIB, 20 * GIB)))
+    shares = cluster.job(len(masks), code, before=CORE, env=COMPOSITE)
+    assert shares == pytest.approx(gibs, abs=1.5)
+
+
+@pytest.mark.parametrize(
+    ("masks", "gibs"), [(["0", "0.1"], 44), (["0.1", "0"], 48), (["0.0", "0.1"], 64)]
+)
+def test_a_claim_on_a_card_counts_on_its_tiles_and_the_reverse(cluster, masks, gibs):
+    code = f"""
+        import subprocess
+        os.environ["{MASK}"] = "{masks[0]}"
+        rankmap.bind(need="40GiB")
+        os.environ["{MASK}"] = "{masks[1]}"
+        ask = "import rankmap; print(rankmap.nbytes_avail_mapper()['device'])"
+        report(int(subprocess.check_output([sys.executable, "-c", ask])) / GIB)
+    """
+    assert gibs - 3 < cluster.intel(1).python(code, **COMPOSITE) <= gibs
+
+
+def test_what_is_spent_on_one_tile_is_not_spent_on_the_other(cluster):
+    code = f"""
+        import subprocess
+        {CORE.strip()}
+        rankmap.bind(gpus=2, need="20GiB")
+        assert level_zero.allocate(0, 20 * GIB)
+        ask = "import rankmap; print(rankmap.nbytes_avail_mapper()['device'])"
+        env = os.environ | {{"{MASK}": "1"}}
+        report(int(subprocess.check_output([sys.executable, "-c", ask], env=env)) / GIB)
+    """
+    assert 11 < cluster.intel(IntelCard(used=(MIB, 30 * GIB))).python(code) <= 14
+
+
+def test_like_uuids_on_two_nodes_are_not_one_gpu(cluster):
+    code = """
+        devices = comm.allgather(rankmap.bind(comm))
+        sharers = rankmap.nbytes_avail_mapper(comm).sharers["device"]
+        report([len({device.uuid for device in devices}), len(set(devices)), sharers])
+    """
+    cluster.intel(1, nodes=2)
+    assert cluster.job(4, code, launcher=on_nodes(2, 2)) == [[2, 4, 1]] * 4
+    assert codes(cluster.report(ranks=4, launcher=on_nodes(2, 2))[1]) == set()
+
+
+def test_free_memory_that_may_be_false(cluster):
+    cluster.intel(IntelCard(used=(9 * GIB, 0)), unprivileged=1)
+    source = cluster.python("report(rankmap.memory().source)", **COMPOSITE)
+    assert "may be false" in source
+    assert "CAP_PERFMON" in source
+    assert codes(cluster.report("--record", "node.json")[1]) == {"unsure-free-memory"}
+    assert codes(cluster.report("--simulate", "node.json")[1]) == {"unsure-free-memory"}
+    with simulate(cluster.folder / "node.json"):
+        assert "CAP_PERFMON" in rankmap.memory().source
+        assert "CAP_PERFMON" in rankmap.nbytes_avail_mapper().explain()
+
+
+def test_a_recording_replays_under_any_hierarchy(cluster, monkeypatch):
+    cluster.intel(IntelCard(used=(GIB, 3 * GIB)), 1)
+    assert cluster.check("--record", "node.json", env={MASK: "1", **COMPOSITE}).returncode == 0
+    settings = [{}, COMPOSITE, {MASK: "1.1,0", **COMPOSITE}, {MASK: "3,0"}, {MASK: ""}]
+    live = under_each(cluster, settings)
+    cluster.env["RANKMAP_SIMULATE"] = str(cluster.folder / "node.json")
+    assert under_each(cluster, settings) == live
+    monkeypatch.setenv(HIERARCHY, "COMPOSITE")
+    monkeypatch.setenv(MASK, "1")
+    with simulate(cluster.folder / "node.json", used=GIB) as machine:
+        assert (rankmap.memory().total, rankmap.memory().used) == (128 * GIB, 6 * GIB)
+        block = machine.allocate(100 * GIB)
+        assert rankmap.memory().used == 106 * GIB
+        assert rankmap.nbytes_avail_mapper()["device"] == 2 * (10 * GIB - 640 * MIB)
+        with pytest.raises(MemoryError):
+            machine.allocate(21 * GIB)  # the fuller tile has no room for its half
+        del block
+        assert rankmap.memory().used == 6 * GIB
+    for mask, expected in [("", 2), ("-1", 0), ("1.0", 1)]:
+        with simulate(cluster.folder / "node.json", mask=mask):
+            assert len(rankmap.visible_devices()) == expected
+
+
+def test_the_report_names_tiles_and_finds_no_idle_card(cluster):
+    cluster.intel(2).check("--record", "node.json")
+    preview = "--simulate", "node.json", "--ranks"
+    assert "1.1  xpu:3" in cluster.check(*preview, "4").stdout
+    for env in ({}, COMPOSITE):
+        assert codes(cluster.report(*preview, "8", env=env)[1]) == {"shared-gpu"}
+    assert "idle-gpu" in codes(cluster.report(*preview, "2", env={MASK: "0"})[1])
+    wrapper = "sh", "-c", f'{MASK}=0.$PMI_RANK; export {MASK}=${{{MASK}%.0}}; exec "$@"', "-"
+    done = cluster.command(*wrapper, "rankmap", "check", "--json", ranks=2, env=COMPOSITE)
+    assert [rank["device"]["ordinal"] for rank in json.loads(done.stdout)["ranks"]] == [0, 0]
+    shared = [f for f in json.loads(done.stdout)["findings"] if f["code"] == "shared-gpu"]
+    assert [finding["ranks"] for finding in shared] == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "expected"),
+    [
+        ([], {}, [[[24, [0]]], [[24, [1]]]]),
+        ([], {MASK: "1.1,0", **COMPOSITE}, [[[24, [0, 1]]], [[25, [1]]]]),
+        (["--gpus", "2"], {}, [[[24, [0]], [24, [1]]], [[25, [0]], [25, [1]]]]),
+        (["--gpus", "0"], {}, [[], []]),
+    ],
+)
+def test_exec(cluster, options, env, expected):
+    code = """
+        sharers = rankmap.nbytes_avail_mapper().sharers["device"]
+        assert sharers == 1 or not rankmap.own_devices()
+        assert len(rankmap.own_devices()) == len(level_zero.devices())
+        report(level_zero.devices())
+    """
+    through = "rankmap", "exec", *options, "--"
+    assert cluster.intel(2).job(2, code, before=CORE, through=through, env=env) == expected
+
+
+@pytest.mark.parametrize(
+    ("env", "gpus", "expected"),
+    [
+        ({SELECTOR: "level_zero:3"}, 1, [[25, [1]]]),
+        ({SELECTOR: "level_zero:1.*", **COMPOSITE}, 2, [[25, [0]], [25, [1]]]),
+    ],
+)
+def test_isolating_replaces_a_selector_that_counts(cluster, env, gpus, expected):
+    code = f"""
+        {CORE.strip()}
+        rankmap.bind(isolate=True, gpus={gpus})
+        assert rankmap.visible_devices() == rankmap.own_devices()
+        report([os.environ["{SELECTOR}"], level_zero.devices()])
+    """
+    assert cluster.intel(2).python(code, **env) == ["level_zero:gpu", expected]
+
+
+def test_isolated_gpus_keep_the_drivers_order(cluster):
+    code = f"""
+        {CORE.strip()}
+        first = rankmap.bind(policy="freest", gpus=2, isolate=True)
+        visible = rankmap.visible_devices()
+        assert all(visible[each.ordinal] == each for each in rankmap.own_devices())
+        report([str(first).split()[1], first.ordinal, level_zero.devices()])
+    """
+    cluster.intel(IntelCard(used=(9 * GIB, 2 * GIB)), IntelCard(used=(9 * GIB, GIB)))
+    assert cluster.python(code) == ["1.1", 1, [[24, [1]], [25, [1]]]]
+
+
+@pytest.mark.parametrize("start", ["zeInit", "zesInit"])
+def test_isolating_once_the_driver_is_loaded_is_refused(cluster, start):
+    code = f"""
+        import ctypes
+        assert ctypes.CDLL("libze_loader.so.1").{start}(0) == 0
+        report([failure(rankmap.bind, isolate=True), rankmap.memory().total])
+    """
+    error, total = cluster.intel(1).python(code, ZES_ENABLE_SYSMAN="1")
+    assert error.startswith("BindError: isolate=True comes too late: Level Zero has started")
+    assert total == 64 * GIB
+
+
+@pytest.mark.torch
+def test_bind_with_torch(cluster):
+    code = f"""
+        import torch
+        from tests.driver import torch_xpu
+        device = rankmap.bind(comm, limit_memory=True)
+        assert rankmap.models.parse_devices(["xpu", f"xpu:{{rank % 2}}"]) == (device,)
+        torch_xpu.reserved[device.ordinal] = GIB
+        cap = torch.xpu.get_per_process_memory_fraction() * torch_xpu.TOTAL / GIB
+        facts = [str(device.to_torch()), torch.xpu.current_device(), rankmap.memory().cached]
+        assert rankmap.init_torch_distributed(comm) == device
+        os.environ["{MASK}"] = "1"
+        late = failure(rankmap.bind, device=rankmap.visible_devices()[0])
+        assert rank == 1 or "torch's device 0 has UUID" in late, late
+        report([*facts, round(cap), torch.distributed.get_backend()])
+    """
+    assert cluster.intel(1).job(3, code) == [
+        [f"xpu:{ordinal}", ordinal, GIB, cap, "gloo"]
+        for ordinal, cap in [(0, 31), (1, 61), (0, 31)]
+    ]
+
+
+@pytest.mark.torch
+def test_torchs_build_and_backend(cluster):
+    code = """
+        import torch, torch.distributed as dist
+        wrong_build = failure(rankmap.bind)
+        from tests.driver import torch_xpu
+        # A lone tile has its card's UUID.
+        rankmap.bind(comm, device=rankmap.visible_devices()[1], isolate=True)
+        dist.is_xccl_available = lambda: True
+        def start(backend, device_id, **_):
+            report([wrong_build, backend, str(device_id)])
+            raise SystemExit
+        dist.init_process_group = start
+        rankmap.init_torch_distributed(comm)
+    """
+    ((wrong_build, *started),) = cluster.intel(1).job(1, code)
+    assert f'Install its XPU build, or set {MASK}="-1"' in wrong_build
+    assert started == ["xccl", "xpu:0"]
+
+
+def test_another_vendors_device_is_not_taken_for_ours(cluster):
+    code = "import rankmap.models; report(failure(rankmap.models.parse_devices, 'cuda:1'))"
+    assert cluster.intel(1).python(code).startswith("ValueError: 'cuda:1' is not a device here")
+    with simulate("2x8GiB"), pytest.raises(ValueError, match="'xpu:1' is not a device here"):
+        rankmap.models.parse_devices("xpu:1")
+
+
+def test_watch_logs_a_tile(cluster):
+    code = f"""
+        import time
+        {CORE.strip()}
+        with rankmap.watch(log="logs"):
+            assert level_zero.allocate(0, 3 * GIB)
+            time.sleep(1.5)
+        report(rankmap.physical_device().uuid)
+    """
+    uuid = cluster.intel(1).python(code)
+    (rank,) = cluster.logs()[0]["ranks"]
+    assert (rank["uuid"], rank["peak"]["device"]) == (uuid, 3 * GIB)
+
+
+@pytest.mark.parametrize("calls", ["pci,processes,module_properties", "zesInit"])
+def test_a_driver_that_lacks_some_calls(cluster, calls):
+    cluster.intel(IntelCard(used=(GIB, 2 * GIB), bus=9), IntelCard(bus=5), unsupported=calls)
+    code = (
+        "report([(d.pci_bus_id[9:11], rankmap.memory(d).used) for d in rankmap.visible_devices()])"
+    )
+    assert cluster.python(code) == [*[["05", 32 * MIB]] * 2, ["09", GIB], ["09", 2 * GIB]]
+    assert cluster.report()[0] == 0
+
+
+def test_a_loader_from_before_zesinit(cluster):
+    cluster.intel(2).env["LD_LIBRARY_PATH"] = str(cluster.libraries / "old_ze")
+    assert cluster.python(SEE, **{MASK: "2"}) == ["1.0"]
+    assert cluster.intel().python(SEE) == []
+
+
+def test_a_loader_with_no_driver_or_no_gpu(cluster):
+    assert cluster.intel().python(SEE) == []
+    del cluster.intel(1).env["ZE_ENABLE_ALT_DRIVERS"]
+    assert cluster.python(SEE) == []
+
+
+def test_a_driver_that_fails(cluster):
+    error = cluster.intel(1, list_error=0x70010000).python("report(failure(rankmap.memory))")
+    assert "unusable: zesDeviceGet gave ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS" in error
+    assert f'{MASK}="-1"' in error
+    assert cluster.python(SEE, **{MASK: "-1"}) == []
+    error = cluster.intel(1, unsupported="modules").python("report(failure(rankmap.memory))")
+    assert error.startswith("MemoryQueryError")
+    assert "zesDeviceEnumMemoryModules gave ZE_RESULT_ERROR_UNSUPPORTED_FEATURE" in error
+    assert "lost-gpu" in codes(cluster.intel(1, IntelCard(lost=True)).report()[1])
+
+
+def test_a_driver_that_hangs(cluster):
+    code = """
+        from rankmap._vendors.intel import helper
+        rankmap.visible_devices()
+        helper.TIMEOUT = 0.5
+        report([failure(rankmap.memory), failure(rankmap.memory)])
+    """
+    errors = cluster.intel(1, hang_in="zesMemoryGetState").python(code)
+    assert ["no answer in 0.5 s" in error for error in errors] == [True, True]
+    assert len(cluster.log("zesInit")) == 1
+    assert has_ended(cluster.log("zesInit")[0][0])
+
+
+def has_ended(pid):
+    deadline = time.monotonic() + 20
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != "zombie":
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+    return True
+
+
+def test_the_helper_through_threads_a_fork_and_its_own_death(cluster):
+    code = """
+        import signal
+        from concurrent.futures import ThreadPoolExecutor
+        def ask(_=None):
+            return [rankmap.memory(each).used >> 30 for each in rankmap.visible_devices()]
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(ask, range(40))) == [[1, 2, 3, 4]] * 40
+        child = os.fork()
+        is_right = all(ask() == [1, 2, 3, 4] for _ in range(40))
+        if not child:
+            os._exit(not is_right)
+        assert is_right and os.wait() == (child, 0)
+        assert failure(os.wait).startswith("ChildProcessError")
+        os.kill(int(open("node/log").read().split()[0]), signal.SIGKILL)
+        report(ask())
+    """
+    cluster.intel(IntelCard(used=(GIB, 2 * GIB)), IntelCard(used=(3 * GIB, 4 * GIB)))
+    assert cluster.python(code) == [1, 2, 3, 4]
+    assert [has_ended(pid) for pid, _ in cluster.log("zesInit")] == [True] * 3
+
+
+@pytest.mark.parametrize("libraries_there", [("nvml", "cuda"), ("cuda",)])
+def test_an_nvidia_node_never_asks_intels_driver(cluster, libraries_there):
+    cluster.nvidia(1, libraries=libraries_there).with_level_zero().files({"/dev/nvidiactl": ""})
+    code = "report(rankmap.physical_device().kind)"
+    assert cluster.python(code, **{MASK: "-1"}) == "cuda"
+    assert cluster.python(code, CUDA_VISIBLE_DEVICES="") == "cpu"
+    assert MASK not in cluster.command("rankmap", "exec", "--gpus=0", "--dry-run", "true").stdout
+    assert cluster.log("zesInit") == []
+
+
+def test_an_integrated_gpu_does_not_hide_a_broken_nvidia_driver(cluster):
+    code = "report(failure(rankmap.physical_device))"
+    cluster.nvidia(1, libraries=["nvml"])
+    assert "installed but unusable" in cluster.intel(IRIS, nvml_init=18).python(code)
+    assert cluster.intel(ARC, nvml_init=9).python(SEE) == ["0"]
+
+
+def pci_device(bus, kind, inside=""):
+    ids = f'pci_busid="0000:{bus}.0" pci_type="{kind} [0000:0000] 00"'
+    return f'<object type="PCIDev" {ids}>{inside}</object>'
+
+
+def ze(name, gib=0, inside=""):
+    size = f'<info name="LevelZeroHBMSize" value="{gib << 20}KiB"/>' * bool(gib)
+    return f'<object type="OSDev" name="{name}" subtype="LevelZero">{size}{inside}</object>'
+
+
+MAX = "18:00", "0380 [8086:0bd6]"
+INTEGRATED = "00:02", "0380 [8086:4680]"
+
+
+@pytest.mark.parametrize(
+    ("devices", "flat", "composite"),
+    [
+        ([(*MAX, ze("ze0", 128, ze("ze0.0", 64) + ze("ze0.1", 64)))], [64, 64], [128]),
+        ([(*MAX, ze("ze0", 64) + ze("ze1", 64))], [64, 64], [128]),
+        ([MAX, INTEGRATED], ["xpu", "xpu"], ["xpu"]),
+        ([("03:00", "0300 [8086:56a0]", ze("ze0", 16))], [16], [16]),
+        ([INTEGRATED], [], []),
+        ([(*INTEGRATED, ze("ze0")), ("01:00", "0300 [10de:2684]")], ["cuda"], ["cuda"]),
+    ],
+)
+def test_hwlocs_files(tmp_path, monkeypatch, devices, flat, composite):
+    def size_or_kind(device):
+        try:
+            return rankmap.memory(device).total >> 30
+        except rankmap.MemoryQueryError:
+            return device.kind
+
+    parts = '<object type="PU" os_index="0"/>' + "".join(pci_device(*each) for each in devices)
+    text = (
+        f'<topology version="2.0"><object type="Machine" cpuset="0x1">{parts}</object></topology>'
+    )
+    (tmp_path / "node.xml").write_text(text)
+    for hierarchy, expected in [("", flat), ("COMPOSITE", composite)]:
+        monkeypatch.setenv(HIERARCHY, hierarchy)
+        with simulate(tmp_path / "node.xml"):
+            assert list(map(size_or_kind, rankmap.visible_devices())) == expected
+
+
+def test_an_edited_recording(cluster):
+    cluster.intel(1).check("--record", "node.json")
+    path = cluster.folder / "node.json"
+    document = json.loads(path.read_text())
+    document["gpus"][0]["parent"] = document["gpus"][0]["uuid"]
+    path.write_text(json.dumps(document))
+    with pytest.raises(rankmap.NoDeviceError, match="none of"), simulate(path, used=1):
+        rankmap.memory()
+    document["gpus"][0]["model"] = "big"
+    path.write_text(json.dumps(document))
+    with pytest.raises(ValueError, match=r'gpus\[0\].model is "big"'), simulate(path):
+        pass
