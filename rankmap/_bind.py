@@ -196,6 +196,8 @@ def _apply(
         refuse_what_would_fail(team, machine, binding.assignment)
         team.barrier()
     binding.make_current()
+    if shortfall := binding.keep_frameworks_off_other_gpus(launch):
+        warnings.warn(shortfall, RuntimeWarning, stacklevel=4)
     if any_limits:
         team.barrier()  # every context is open before any rank reads what is free
         shares = _budget.agree_on_shares(team, machine, launch, binding.assignment)

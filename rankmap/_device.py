@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from rankmap import _binding, _machine, _ranks, _vendors
+from rankmap._core import extras
 from rankmap._core.errors import NoDeviceError, RankmapError, public, whole_number
 from rankmap._core.records import Assignment, Frozen, Gpu, Launch, PolicyPosition
 from rankmap._core.text import count, host_name, plain
@@ -94,8 +95,8 @@ class Device(Frozen):
             >>> rankmap.physical_device().to_torch()
             device(type='cpu')
         """
-        import torch
-
+        if not TYPE_CHECKING:
+            torch = extras.need("torch", "torch", "to_torch")
         if self._assignment.gpu is None or self.simulated:
             return torch.device("cpu")
         prefix = _vendors.of(self.kind).labels.device_prefix
@@ -117,9 +118,37 @@ class Device(Frozen):
             raise self._no_gpu("cupy device")
         if self.simulated:
             raise NoDeviceError(f"{self} has no cupy device.\nUse numpy where `simulated` is true.")
-        import cupy
-
+        cupy = extras.need("cupy", "cupy", "to_cupy")
         return cupy.cuda.Device(visible_ordinal(_machine.current(), self._assignment))
+
+    def to_jax(self) -> Any:
+        """Find this GPU in JAX. That starts JAX's back end, so call `bind` first.
+
+        Returns:
+            A `jax.Device`. For the CPU and for a simulated GPU it is JAX's CPU.
+
+        Raises:
+            NoDeviceError: This process, or JAX in it, doesn't have the GPU.
+
+        Example:
+            >>> rankmap.physical_device().to_jax().platform
+            'cpu'
+        """
+        from rankmap._frameworks.jax import Adapter
+
+        jax = extras.need("jax", "jax", "to_jax")
+        if self._assignment.gpu is None or self.simulated:
+            return jax.local_devices(backend="cpu")[0]
+        ordinal = visible_ordinal(_machine.current(), self._assignment)
+        gpus = Adapter(jax).gpus(self.kind)
+        if ordinal not in gpus:
+            cause = (
+                f"it has only the ordinals {sorted(gpus)}.\nBind to this device before JAX starts"
+                if gpus
+                else "it has no such back end.\nInstall JAX's plugin, and check JAX_PLATFORMS"
+            )
+            raise NoDeviceError(f"JAX doesn't have {self}: {cause}.")
+        return gpus[ordinal]
 
     def _no_gpu(self, what: str) -> NoDeviceError:
         return NoDeviceError(

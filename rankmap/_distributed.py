@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from rankmap import _machine, _ranks
 from rankmap._bind import bind
+from rankmap._core import extras
 from rankmap._core.errors import BindError
 from rankmap._core.text import host_name
 from rankmap._device import Device, assignment_of
@@ -61,17 +62,19 @@ def torch_team(comm: Comm, call: str, always: bool = False) -> Team:
     """
     if comm is not None:
         return _ranks.team_of(comm)
-    import torch.distributed as dist
-
+    dist = _torch_distributed()
     if not dist.is_initialized():
         return torch_teams.JobTeam(call)
     return _ranks.team_of(dist.group.WORLD if always else None)
 
 
+def _torch_distributed() -> Any:
+    return extras.need("torch.distributed", "torch", "init_torch_distributed")
+
+
 def join(team: Team, backend: str | None) -> Device:
     """Use inside `team.call`."""
-    import torch.distributed as dist  # before bind, so that bind checks torch's device too
-
+    dist = _torch_distributed()  # before bind, so that bind checks torch's device too
     _check_backend(backend, dist)
     team.require_same(backend=backend, state_of_the_process_group=dist.is_initialized())
     is_started = dist.is_initialized()

@@ -31,7 +31,7 @@ PUBLIC = {
         "max_batch_size": "(trial, comm=None, *, start=1, max_size=None, reserve=None)",
         "AutoBatch": "imap map size",
         "Device": "kind name ordinal pci_bus_id physical_index reason simulated "
-        "to_cupy to_torch uuid",
+        "to_cupy to_jax to_torch uuid",
         "Memory": "cached free source total used",
         "Budget": "devices explain max min sharers sum unified",
         "RankmapError": "",

@@ -192,6 +192,7 @@ JOB = """
 def test_ranks_skip_and_fail_together_and_stay_in_step(cluster, way):
     cluster.nvidia(2)
     if way == "torchrun":
+        cluster.with_runtime()
         # torchrun would end the other rank as soon as one has exited with a failure.
         wrapper = "--no-python", "sh", "-c", f'{sys.executable} "$@"; true', "-"
         run = Outcome(cluster, JOB, start=(*torchrun(2), *wrapper))

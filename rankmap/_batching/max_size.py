@@ -68,7 +68,7 @@ def max_batch_size(
                 caps.cover_imported_frameworks()  # a trial may have imported one
             bracket = bracket.after(size, _fits_everywhere(team, trial, size, bracket.fits > 0))
         if kept and caps and not caps.any_holds and not _machine.current().simulated:
-            names = " or ".join(_frameworks.FRAMEWORKS)
+            names = " or ".join(_frameworks.able_to("cap"))
             message = f"reserve had no effect: it holds only {names}, and the trial used neither."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         if max_size is None and not bracket.fails:

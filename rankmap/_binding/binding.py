@@ -15,6 +15,7 @@ from rankmap._rules import narrowing
 
 if TYPE_CHECKING:
     from rankmap._frameworks.base import Framework
+    from rankmap._frameworks.limits import Limit
 
 _creation = threading.Lock()
 # Called with the machine and the assignment, each time that a call of `bind` has succeeded.
@@ -107,11 +108,27 @@ class Binding:
         machine, gpu, ordinal = self._machine, self.assignment.gpu, self.assignment.ordinal
         if gpu:
             machine.make_current(gpu, ordinal, self.changes)
-            for framework in _frameworks.imported():
+            for framework in _frameworks.following(gpu.kind):
                 machine.on_hardware(_use, framework, gpu, ordinal)
         # A CPU that only stands in for hidden GPUs is not kept, since the mask may change.
         if gpu or self.assignment.abstains or not self.policy:
             self._put_in_force()
+
+    def keep_frameworks_off_other_gpus(self, launch: Launch) -> str:
+        """Return any shortfall."""
+        mine, shortfall = self.assignment, []
+        ordinals = [each.ordinal for each in mine.one_by_one()]
+        is_needed = launch.local_size > 1 or bool(self.needs) or mine.abstains or mine.ordinal > 0
+
+        def keep(framework: "Framework") -> None:
+            shortfall.append(framework.keep_to(ordinals, is_needed, self.changes))
+
+        if mine.gpu or mine.abstains:
+            for each in (
+                _frameworks.following(mine.gpu.kind) if mine.gpu else _frameworks.imported()
+            ):
+                self._machine.on_hardware(keep, each)
+        return " ".join(filter(None, shortfall))
 
     def _put_in_force(self) -> None:
         with _creation:
@@ -134,22 +151,28 @@ class Binding:
         return " ".join(shortfall)
 
     def _cap(self, shares: Sequence[int], shortfall: list[str]) -> None:
-        frameworks = _frameworks.imported()
+        frameworks = _frameworks.following(self.assignment.gpus[0].kind)
         if not frameworks:
-            names = " or ".join(_frameworks.FRAMEWORKS)
+            *most, last = _frameworks.FRAMEWORKS
             shortfall.append(
-                f"limit_memory has nothing to cap: import {names} before calling bind."
+                f"limit_memory has nothing to cap: import a GPU build of {', '.join(most)} or "
+                f"{last} before calling bind."
             )
         for framework in frameworks:
-            if framework.name in self._capped:
-                continue
-            self._capped |= {framework.name}
-            for mine, share in zip(self.assignment.one_by_one(), shares, strict=True):
-                if not (lift := framework.cap(mine.ordinal, share, loosen=True)):
-                    name = framework.name
-                    shortfall.append(f"limit_memory can't cap {name}, which has no limit.")
-                    break
-                self.changes.callback(lift)
+            if framework.name not in self._capped:
+                self._capped |= {framework.name}
+                limits = limits_of(self._machine, self.assignment, shares)
+                shortfall += filter(None, [framework.hold_to(limits, self.changes)])
+
+
+def limits_of(machine: Machine, mine: Assignment, shares: Sequence[int]) -> "list[Limit]":
+    from rankmap._frameworks.limits import Limit
+
+    limits = []
+    for gpu, each, share in zip(mine.gpus, mine.one_by_one(), shares, strict=True):
+        whole = machine.memory(gpu) or machine.host().readings[0]
+        limits.append(Limit(gpu.kind, each.ordinal, share, whole.total))
+    return limits
 
 
 def _for_a_worker() -> tuple[Assignment, bool] | None:
@@ -184,7 +207,7 @@ def too_late_to_isolate(gpu: Gpu) -> BindError:
 
 
 def _check_builds(gpu: Gpu) -> None:
-    for framework in _frameworks.imported():
+    for framework in _frameworks.following(gpu.kind):
         if framework.kind() != gpu.kind:
             build = "CPU-only" if framework.kind() == "cpu" else framework.kind().upper()
             raise BindError(

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import NoReturn
 
-from rankmap import _machine, _ranks
-from rankmap._binding.binding import Binding, isolation
+from rankmap import _frameworks, _machine, _ranks
+from rankmap._binding.binding import Binding, isolation, limits_of
 from rankmap._binding.planning import plan_own_part, with_its_cores
 from rankmap._cli.arguments import Parser, complain, gpu_count
 from rankmap._core import files
@@ -19,6 +19,8 @@ from rankmap._core.records import Assignment, Launch
 from rankmap._core.text import plain, ranges
 from rankmap._machine.machine import Machine, update
 from rankmap._ranks import job
+
+_BYTES = "RANKMAP_DEVICE_BYTES"
 
 
 def main(argv: list[str]) -> int:
@@ -36,6 +38,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--gpus", type=gpu_count, default=1, metavar="N|all", help="for each rank")
     parser.add_argument("--nic", action="store_true", help="with topology, use the nearest port")
     parser.add_argument("--pin-cpus", action="store_true", help="pin to cores near the GPU")
+    parser.add_argument(
+        "--limit-memory",
+        action="store_true",
+        help=f"export the rank's share as {_BYTES}, and as CuPy's, JAX's and torch's caps",
+    )
     parser.add_argument("--need", metavar="SIZE", help="claim that much on each GPU, such as 20GiB")
     parser.add_argument("--wait", type=float, default=0, metavar="SECONDS", help="for the room")
     parser.add_argument("--log", metavar="DIR", help="log memory there, for rankmap report")
@@ -64,6 +71,8 @@ def main(argv: list[str]) -> int:
         settings = dict(isolation(machine, mine, launch))
         if options.policy == "topology":
             settings |= _placement(mine, options.nic)
+        if options.limit_memory:
+            settings |= _caps(machine, launch, mine, command[0])
         if options.dry_run:
             cores = frozenset() if machine.simulated or options.policy == "topology" else mine.cores
             sys.stdout.write(_as_shell(settings, cores, command, mine.reason))
@@ -105,6 +114,20 @@ def _with_room(
     return (
         with_its_cores(_ranks.ALONE, machine, launch, mine, options.pin_cpus) if chooses else mine
     )
+
+
+def _caps(machine: Machine, launch: Launch, mine: Assignment, program: str) -> dict[str, str]:
+    """A variable holds for all of a rank's GPUs, so it has the least of their shares."""
+    from rankmap import _budget
+
+    shares = _budget.agree_on_shares(_ranks.ALONE, machine, launch, mine).of_devices
+    own = [byte_count(_BYTES, value)] if (value := os.environ.get(_BYTES)) else []
+    settings = {_BYTES: str(min(shares + own))}
+    if mine.gpu:
+        limits = limits_of(machine, mine, shares)
+        for adapter in _frameworks.adapters():
+            settings |= adapter.exported(limits, os.environ, program)
+    return settings
 
 
 def _placement(mine: Assignment, nic: bool) -> dict[str, str]:

@@ -13,6 +13,7 @@ from rankmap._core.errors import NoDeviceError
 from rankmap._core.records import Gpu, GpuStatus, Host, Node, Reading, VisibleGpus
 from rankmap._core.text import host_name
 from rankmap._machine.live import LiveMachine
+from rankmap._machine.occupancy import Occupancy
 
 _T = TypeVar("_T")
 SECONDS = 40  # above the time that a vendor gives a child process, whose error says more
@@ -60,6 +61,12 @@ class ImpatientMachine(LiveMachine):
 
     def status(self, gpu: Gpu) -> GpuStatus:
         return self._ask(super().status, gpu)
+
+    def occupancy(self, gpu: Gpu) -> Occupancy:
+        return self._ask(super().occupancy, gpu)
+
+    def capability(self, gpu: Gpu) -> tuple[int, int] | None:
+        return self._ask(super().capability, gpu)
 
     def links(self) -> Mapping[tuple[str, str], int]:
         return self._ask(super().links)

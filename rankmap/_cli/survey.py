@@ -171,7 +171,7 @@ def _hold(ordinal: int, share: int) -> object:
 
 
 def _import_framework() -> None:
-    names = _frameworks.FRAMEWORKS
+    names = _frameworks.able_to("allocate")
     try:
         import_module(next(filter(find_spec, names), names[0]))
     except (ImportError, OSError) as error:
@@ -179,5 +179,5 @@ def _import_framework() -> None:
 
 
 def _no_framework(cause: object) -> RankmapError:
-    names = " or ".join(_frameworks.FRAMEWORKS)
+    names = " or ".join(_frameworks.able_to("allocate"))
     return RankmapError(f"--allocate needs {names} ({cause}).\nInstall rankmap's {names} extra.")

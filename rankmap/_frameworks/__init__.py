@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 FRAMEWORKS = [
     "torch",
     "cupy",
+    "jax",
 ]
 _CPU_ONLY = ["numpy"]
 _owners: "dict[type, ArrayLibrary]" = {}
@@ -19,6 +20,21 @@ _owners: "dict[type, ArrayLibrary]" = {}
 def imported() -> "list[Framework]":
     """The imported libraries that can compute on a GPU."""
     return [_adapter(name) for name in FRAMEWORKS if name in sys.modules and _is_ready(name)]
+
+
+def following(kind: str) -> "list[Framework]":
+    """Those that `bind` puts on a GPU of that kind."""
+    return [each for each in imported() if each.follows(kind)]
+
+
+def adapters() -> "list[type[Framework]]":
+    """Every framework's class, whether or not its library is imported or installed."""
+    return [import_module(f"{__name__}.{name}").Adapter for name in FRAMEWORKS]
+
+
+def able_to(method: str) -> list[str]:
+    """The names of the frameworks that have this optional method."""
+    return [adapter.name for adapter in adapters() if method in vars(adapter)]
 
 
 def owner_of(array: object) -> "ArrayLibrary | None":

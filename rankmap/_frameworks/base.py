@@ -2,8 +2,11 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
+
+from rankmap._frameworks.limits import Limit
 
 
 class Usage(NamedTuple):
@@ -54,6 +57,17 @@ class Framework(ArrayLibrary):
     def use(self, ordinal: int) -> None:
         """Make a device current in this thread."""
 
+    def follows(self, kind: str) -> bool:
+        """False if `bind` should pass it over. Otherwise a build of another kind is an error."""
+        return True
+
+    def keep_to(self, ordinals: Sequence[int], is_needed: bool, undo: ExitStack) -> str:
+        """For a library that takes every GPU it sees: leave it only these. Return any warning.
+
+        Unless `is_needed`, the process is alone on its node, and may have them all.
+        """
+        return ""
+
     def uuid(self, ordinal: int) -> bytes | None:
         """A device's UUID as its runtime gives it, if the library can say."""
         return None
@@ -72,6 +86,19 @@ class Framework(ArrayLibrary):
         A lower limit that is already there stays, unless `loosen`.
         """
         return None
+
+    def hold_to(self, limits: Sequence[Limit], undo: ExitStack) -> str:
+        """Cap it for good, as `limit_memory` asks. Return any warning."""
+        for limit in limits:
+            if not (lift := self.cap(limit.ordinal, limit.share, loosen=True)):
+                return f"limit_memory can't cap {self.name}, which has no limit."
+            undo.callback(lift)
+        return ""
+
+    @staticmethod
+    def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
+        """The variables that cap it in a program that is about to start. A lower cap stays."""
+        return {}
 
     def allocate(self, ordinal: int, nbytes: int) -> object | None:
         """Return a block that holds the bytes until it is dropped, or None if it can't."""

@@ -1,11 +1,14 @@
 """CuPy, for CUDA or for ROCm."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from rankmap import _vendors
 from rankmap._frameworks.base import Framework, Usage
+from rankmap._frameworks.limits import Limit, fraction_of, number_in
+
+_CAP = "CUPY_GPU_MEMORY_LIMIT"
 
 
 class Adapter(Framework):
@@ -85,6 +88,13 @@ class Adapter(Framework):
             limit = min(limit, before)
         self._on(ordinal, lambda pool: pool.set_limit(size=limit))
         return lambda: self._on(ordinal, lambda pool: pool.set_limit(size=before))
+
+    @staticmethod
+    def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
+        nbytes, own = min(each.share for each in limits), env.get(_CAP, "")
+        number = number_in(_CAP, own, own.removesuffix("%") or "0")
+        is_lower = 0 < number <= (100 * fraction_of(limits) if own.endswith("%") else nbytes)
+        return {_CAP: own if is_lower else str(max(1, nbytes))}  # 0 would mean no limit
 
     def allocate(self, ordinal: int, nbytes: int) -> object:
         return self._on(ordinal, lambda pool: pool.malloc(nbytes))

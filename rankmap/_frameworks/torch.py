@@ -1,10 +1,11 @@
 """torch. Its CUDA and ROCm builds both go by `torch.cuda`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rankmap import _vendors
 from rankmap._frameworks.base import Framework, Usage
+from rankmap._frameworks.limits import Limit
 
 
 class Adapter(Framework):
@@ -80,3 +81,9 @@ class Adapter(Framework):
             torch.cuda.synchronize()
         if torch.xpu.is_initialized():
             torch.xpu.synchronize()
+
+    @staticmethod
+    def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
+        from rankmap._frameworks import torch_cap
+
+        return torch_cap.exported(limits, env, program)

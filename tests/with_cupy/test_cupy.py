@@ -162,3 +162,17 @@ def test_watch_reports_cupys_own_error(cluster):
         "a smaller problem",
     )
     assert [row for row in rows if row not in done.stderr] == [], done.stderr
+
+
+def test_the_cap_that_exec_exports(cluster):
+    code = """
+        import cupy
+        share = int(os.environ["RANKMAP_DEVICE_BYTES"])
+        over = failure(cupy.empty, share + MIB, "u1")
+        block = cupy.empty(share, "u1")
+        comm.Barrier()
+        report([share // MIB, over[:16]])
+    """
+    through = [sys.executable, "-m", "rankmap", "exec", "--limit-memory", "--"]
+    results = cluster.nvidia(1).with_runtime().job(2, code, through=through)
+    assert results == [[3456, "OutOfMemoryError"]] * 2
