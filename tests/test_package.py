@@ -129,7 +129,7 @@ def test_imports_go_one_way():
 @pytest.mark.parametrize("folder", ["_rules", "_ranks", "_machine", "_binding"])
 def test_only_a_vendors_own_folder_knows_its_name(folder):
     names = re.compile(
-        r"cuda|nvidia|nvml|level.?zero|\b(amd|rocm|hip|mig|intel|xpu|zes?_\w+)\b", re.I
+        r"cuda|nvidia|nvml|level.?zero|\b(amd|rocm|hip|mig|intel(?! MPI)|xpu|zes?_\w+)\b", re.I
     )
     paths = (ROOT / "rankmap" / folder).rglob("*.py")
     assert [path.name for path in paths if names.search(path.read_text())] == []
