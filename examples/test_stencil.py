@@ -3,8 +3,6 @@
 cd examples && mpirun -n 2 python -m pytest --with-mpi test_stencil.py
 """
 
-from contextlib import nullcontext
-
 import numpy
 import pytest
 import stencil
@@ -19,20 +17,33 @@ pytestmark = [pytest.mark.mpi, pytest.mark.timeout(60, method="thread")]
 @pytest.fixture
 def comm():
     assert MPI.COMM_WORLD.size == 2  # under another MPI's mpirun, every rank would be alone
-    with nullcontext() if rankmap.visible_devices() else simulate("1x8GiB"):
-        yield MPI.COMM_WORLD
+    return MPI.COMM_WORLD
 
 
-def test_the_grids_of_all_ranks_fit_the_gpu_together(comm):
-    device = rankmap.physical_device(comm, require_gpu=True)
-    rows = rankmap.split(stencil.rows_that_fit(comm, 1), stencil.BYTES_PER_ROW, comm)
-    here = sum(count for home, count in comm.allgather((device, len(rows))) if home == device)
-    assert 0 < here * stencil.BYTES_PER_ROW <= rankmap.memory(device).free
-    comm.Barrier()  # the next test opens contexts, which lower what is free
+@pytest.mark.rankmap_simulate("1x80GiB+1x16GiB", used=["8GiB", 0])
+def test_unlike_gpus_get_rows_that_fit_them(comm, rankmap_budget):
+    rows = rankmap.split(stencil.rows_that_fit(comm, 0.9), stencil.BYTES_PER_ROW, comm)
+    assert 0 < len(rows) * stencil.BYTES_PER_ROW <= rankmap_budget["device"]
+    large, small = comm.allgather(len(rows))
+    assert large > 3 * small
 
 
-def test_two_ranks_give_what_one_does(comm):
+@pytest.mark.rankmap_needs(gpus=0, memory="64MiB")  # with gpus=1 it would skip on a laptop
+def test_two_ranks_give_what_one_does(comm, rankmap_device):
     parts = comm.allgather(stencil.solve(comm, stencil.array_library(comm), rows=4, steps=12))
     whole = stencil.solve(MPI.COMM_SELF, numpy, rows=8, steps=12)
     assert whole[-1].sum() > 0
     numpy.testing.assert_allclose(numpy.concatenate(parts), whole)
+
+
+def test_a_grid_that_no_longer_fits_is_refused_on_every_rank(comm):
+    with simulate("2x8GiB") as machine:
+        total = stencil.rows_that_fit(comm, 0.9)
+        block = machine.allocate("6GiB" if comm.rank else 0)  # something else takes the room
+        with pytest.raises(rankmap.DoesNotFitError):
+            rankmap.split(total, stencil.BYTES_PER_ROW, comm)
+        with pytest.raises(MemoryError) as caught:
+            machine.allocate(total * stencil.BYTES_PER_ROW)
+        assert rankmap.is_oom(caught.value)
+        del block
+        assert len(rankmap.split(total, stencil.BYTES_PER_ROW, comm)) >= total // 2

@@ -485,6 +485,70 @@ def claims(me):
     return f"a claim of 2048 MiB takes {(before - spent) // MIB} MiB off another's budget"
 
 
+def jax_on_its_share(share, exact):
+    """Fill nine tenths of the share, and show that JAX refuses a fifth more."""
+    import jax
+
+    blocks = [jax.numpy.zeros(256 * MIB, "uint8") for _ in range(share * 9 // 10 // (256 * MIB))]
+    assert jax.block_until_ready(blocks)[0].devices() == {rankmap.physical_device().to_jax()}
+    limit = blocks[0].device.memory_stats()["bytes_limit"]
+    assert 0.97 * share <= limit <= share + (0 if exact else CONTEXT), (limit, share)
+    try:
+        jax.numpy.zeros(share // 5, "uint8").block_until_ready()
+    except Exception as error:
+        assert rankmap.is_oom(error), error
+        return blocks, f"a pool of {limit // MIB} MiB for a share of {share // MIB}"
+    raise AssertionError("JAX allocated past its share")
+
+
+@step(ranks=2, frameworks=["jax"], needs=["jax_plugins", "kernels"])
+def jax_shares(me):
+    for name in "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION":
+        os.environ.pop(name, None)
+    rankmap.bind(me.comm, limit_memory=True)
+    me.barrier()
+    share = rankmap.nbytes_avail_mapper(me.comm)["device"]
+    me.barrier()
+    held, said = jax_on_its_share(share, exact=me.comm is not None)
+    me.barrier()
+    return f"{said}, with {len(held)} blocks of 256 MiB on each rank"
+
+
+@step(frameworks=BOTH)
+def exported_caps(me):
+    """The framework keeps to what `exec --limit-memory` gives one of two ranks."""
+    code = f"""
+import os, rankmap, {me.name} as library
+share = int(os.environ["RANKMAP_DEVICE_BYTES"])
+options = {{"device": "cuda"}} if library.__name__ == "torch" else {{}}
+held = library.empty(share * 97 // 100, dtype=library.uint8, **options)
+try:
+    library.empty(share // 20, dtype=library.uint8, **options)
+except Exception as error:
+    print(rankmap.is_oom(error) and share >> 20)
+"""
+    if me.name == "torch" and me.library.__version__ < "2.10":
+        return "this torch reads no cap from the environment"
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    said = rankmap_command("exec", "--limit-memory", "--", sys.executable, "-c", code).strip()
+    assert said.isdecimal(), f"{me.name} allocated past its share"
+    return f"held to {said} MiB"
+
+
+@step(frameworks=BOTH, needs=["pytest"])
+def pytest_plugin(me):
+    (me.folder / "test_leak.py").write_text(f"""
+import {me.name} as library
+options, kept = {{"device": "cuda"}} if library.__name__ == "torch" else {{}}, []
+def test_tidy(rankmap_device): library.empty(1 << 28, dtype=library.uint8, **options)
+def test_leak(rankmap_device): kept.append(library.empty(1 << 27, dtype=library.uint8, **options))
+""")
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # rankmap may be installed, or not
+    said = output_of(sys.executable, "-m", "pytest", "-p", "rankmap._pytest_plugin", me.folder)
+    assert "test_leak left 128.0 MiB held" in said and "test_tidy left" not in said
+    return "it names the test that leaks, and no other"
+
+
 def table():
     """Each run of a step, with the modules that it needs and this Python lacks."""
     for name, (_, frameworks, needs, facts) in STEPS.items():

@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import tempfile
+import textwrap
 import time
 from functools import partial
 from itertools import pairwise
@@ -382,11 +383,52 @@ def waiting(machines):
     )
 
 
+def pytest_plugin(machines):
+    """pytest's start varies by more than the goal, so the plugin's own part is timed inside it."""
+    code = """
+        import time, pytest
+        start = time.perf_counter()
+        import rankmap._pytest_plugin as plugin
+        spent = [time.perf_counter() - start]
+
+        def timed(hook):
+            @functools.wraps(hook)
+            def call(*arguments):
+                start = time.perf_counter()
+                result = hook(*arguments)
+                spent.append(time.perf_counter() - start)
+                return result
+            return call
+
+        for name in filter(lambda name: name.startswith("pytest_"), dir(plugin)):
+            setattr(plugin, name, timed(getattr(plugin, name)))
+        assert pytest.main(["-q", "-p", "rankmap", "test_plain.py"]) == 0 and len(spent) > 300
+        print(sum(spent), time.perf_counter() - start)
+    """
+    cluster = machines.timed()
+    cluster.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    tests = (f"def test_{number}(): pass\n" for number in range(100))
+    (cluster.folder / "test_plain.py").write_text("".join(tests))
+    call = sys.executable, "-c", f"import functools{textwrap.dedent(code)}"
+    runs = [cluster.command(*call).stdout.splitlines()[-1].split() for _ in range(15)]
+    own, whole = (median(map(float, column)) * 1e3 for column in zip(*runs, strict=True))
+    yield own < 20, f"the unused pytest plugin takes {own:.1f} ms of 100 tests' {whole:.0f} ms"
+
+
 def main():
     measures = start_up, repeat_memory, repeat_budget, traffic, contexts, shares, batches
     measures = {
         measure.__name__: measure
-        for measure in (*measures, autobatch, costs, preview, topology, logs, waiting)
+        for measure in (
+            *measures,
+            autobatch,
+            costs,
+            preview,
+            topology,
+            logs,
+            waiting,
+            pytest_plugin,
+        )
     }
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(measures)}")

@@ -4,6 +4,7 @@ import pytest
 
 from tests.cluster import ROOT
 from tests.driver.hardware import GIB, Card
+from tests.tutorial import follow_the_tutorial
 
 README = (ROOT / "README.md").read_text()
 
@@ -30,9 +31,19 @@ def test_the_readmes_output_is_what_check_prints(cluster):
     assert without_version(done.stdout) == without_version(shown)
 
 
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_the_tutorial(cluster, gpus):
+    follow_the_tutorial(cluster.nvidia(gpus) if gpus else cluster)
+
+
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     pages = sorted((ROOT / "docs").glob("*.md"))
     assert [page.name for page in pages if f"(docs/{page.name})" not in README] == []
     for page in [ROOT / "README.md", *pages]:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, name, anchor)

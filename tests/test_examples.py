@@ -29,7 +29,7 @@ def test_a_users_pytest_mpi_tests_pass_with_one_gpu_and_with_none(cluster, gpus)
         cluster.nvidia(gpus)
     command = [sys.executable, "-m", "pytest", "--with-mpi", "-p", "no:cacheprovider"]
     done = cluster.command(*command, "test_stencil.py", ranks=2, cwd=EXAMPLES)
-    assert output(done).count("2 passed") == 2
+    assert output(done).count("3 passed") == 2
     assert len(cluster.log("context")) == 2 * gpus
 
 

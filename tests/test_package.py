@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import os
 import re
 import shutil
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 import rankmap
 from tests.cluster import ROOT, clean_environment, run
+from tests.tutorial import follow_the_tutorial
 
 # Released. Lines may be added, but none may change or go.
 PUBLIC = {
@@ -43,6 +45,7 @@ PUBLIC = {
         "RankFailedError": "",
     },
     "rankmap.testing": {"simulate": "(machine, *, mask=None, used=0)"},
+    "rankmap.devito": {"install": "()"},
     "rankmap.models": {
         "parse_devices": "(spec, comm=None)",
         "size_of": "(model, *, dtype=None, bits=None, model_class=None)",
@@ -135,11 +138,11 @@ def test_only_a_vendors_own_folder_knows_its_name(folder):
 
 def test_importing_and_asking_start_nothing(cluster):
     code = """
-        import rankmap.models, rankmap.testing
+        import rankmap.devito, rankmap.models, rankmap.testing
         [getattr(rankmap, name) for name in rankmap.__all__]
         rankmap.memory(), rankmap.nbytes_avail_mapper(), rankmap.is_oom(MemoryError())
         rankmap.models.parse_devices("auto")
-        heavy = "mpi4py.MPI", "torch", "cupy", "numpy", "transformers", "rich"
+        heavy = "mpi4py.MPI", "torch", "cupy", "jax", "numpy", "transformers", "rich", "devito"
         report([name for name in heavy if name in sys.modules])
     """
     assert cluster.nvidia(1).python(code) == []
@@ -164,15 +167,15 @@ def checkout(tmp_path):
 def test_it_installs_and_runs_outside_the_checkout(cluster, checkout, tmp_path, source):
     if source == "wheel":
         succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, checkout)
-        requirement = f"{next(tmp_path.glob('rankmap-*.whl'))}[mpich]"
+        requirement = f"{next(tmp_path.glob('rankmap-*.whl'))}[mpich,pytest]"
     else:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for step in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
             succeed("git", *step, cwd=checkout)
-        requirement = f"rankmap[mpich] @ git+file://localhost{checkout}"
+        requirement = f"rankmap[mpich,pytest] @ git+file://localhost{checkout}"
     programs = tmp_path / "venv/bin"
     succeed(sys.executable, "-m", "venv", programs.parent)
-    succeed(programs / "pip", "install", requirement)
+    succeed(programs / "pip", "install", requirement, "numpy")
     shutil.rmtree(checkout)
 
     del cluster.nvidia(1).env["PYTHONPATH"]
@@ -181,6 +184,8 @@ def test_it_installs_and_runs_outside_the_checkout(cluster, checkout, tmp_path, 
         assert done.stdout.startswith("2 ranks on 1 node")
         assert "3.4 GiB" in done.stdout
     assert list(programs.parent.glob("lib/*/site-packages/rankmap/py.typed"))
+    cluster.env["PATH"] = f"{programs}:{os.defpath}"
+    follow_the_tutorial(cluster)  # its last step uses the pytest plugin
     done = cluster.command(programs / "rankmap", "fit", "gpt2")
     assert done.returncode == 2
     assert (
