@@ -1,29 +1,26 @@
-"""A Devito Operator that takes its device and its memory from rankmap.
+"""A Devito program that one line puts on each rank's own GPU.
 
+export DEVITO_PLATFORM=nvidiaX DEVITO_LANGUAGE=openacc DEVITO_ARCH=nvc DEVITO_MPI=1
 mpirun -n 2 python examples/devito_operator.py
 """
 
-from devito import Eq, Grid, Operator, TimeFunction, configuration
+from devito import Eq, Grid, Operator, TimeFunction
 from devito.types import device_layer
-from mpi4py import MPI
 
-import rankmap
+import rankmap.devito
 
-configuration["mpi"] = True
-comm = MPI.COMM_WORLD
+rankmap.devito.install()
 
-u = TimeFunction(name="u", grid=Grid((256, 256), comm=comm), space_order=2)
-op = Operator(
-    Eq(u.forward, u + 1e-6 * u.laplace), platform="nvidiaX", language="openacc", compiler="custom"
-)
+grid = Grid((256, 256))
+u = TimeFunction(name="u", grid=grid, space_order=2)
+u.data[0, 128, 128] = 1
+op = Operator(Eq(u.forward, u + 1e-6 * u.laplace))
 
-# Devito counts devices within the mask, so it takes the ordinal.
-device = rankmap.physical_device(comm, require_gpu=True)
-arguments = op.arguments(time_M=10, deviceid=device.ordinal)  # op.apply takes the same
+# What is left for snapshots, once the Operator's own arrays are on the GPU. Every rank must ask.
+arguments = op.arguments(time_M=10)
+left = arguments.nbytes_avail_mapper[device_layer]
 
-# What is left for snapshots, once the Operator's own arrays are on the GPU.
-planned = arguments.nbytes_consumed_operator[device_layer]
-avail = rankmap.nbytes_avail_mapper(comm, reserve={"device": planned})
+op.apply(time_M=10)
 
-for line in comm.gather(f"rank {comm.rank}: {device}, {avail['device']} bytes left") or ():
-    print(line)
+rank, size = grid.distributor.myrank, grid.distributor.nprocs
+print(f"rank {rank} of {size}: deviceid {arguments['deviceid']}, {left} bytes left\n", end="")

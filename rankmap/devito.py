@@ -1,0 +1,334 @@
+"""Run a Devito program on each rank's own GPU, with shares of memory that add up.
+
+Importing this module imports neither Devito nor MPI. No other part of rankmap knows Devito.
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cached_property, reduce, wraps
+from importlib import import_module
+from types import SimpleNamespace, TracebackType
+from typing import Any
+from weakref import WeakSet
+
+from rankmap import _binding, _machine, _ranks, _vendors
+from rankmap._budget import nbytes_avail_mapper
+from rankmap._core.errors import LauncherError, NoDeviceError, NoSuchOrdinalError, RankmapError
+from rankmap._core.records import Assignment, Gpu
+from rankmap._core.text import count, gpu_on_host, host_name
+from rankmap._device import Device, must_ask, visible_ordinal
+from rankmap._machine.machine import Machine
+from rankmap._ranks import job
+from rankmap._ranks.signals import collective
+from rankmap._ranks.team import Team
+from rankmap._vendors.amd.settings import CUDA, HIP
+from rankmap._watch import ending
+
+__all__ = ["install"]
+
+_TESTED = "4.8.21", "4.8.22", "4.8.23"
+_NO_CHOICE = -1  # Devito's default deviceid
+_KINDS = {"NvidiaDevice": "cuda", "AmdDevice": "rocm", "IntelDevice": "xpu"}
+
+_installing = threading.Lock()
+_is_running = ContextVar("_is_running", default=False)  # inside Operator.apply
+
+
+def install() -> None:
+    """Make Devito run on this rank's GPU, and make its `nbytes_avail_mapper` give shares.
+
+    Call it on every rank, where `import devito` could stand. It binds nothing and sends nothing.
+    From then on each GPU Operator, even one that is already built, gets the GPU that
+    `physical_device()` names at the time, unless the program gives a `deviceid` of its own. A
+    second call does nothing.
+
+    Returns:
+        Nothing.
+
+    Raises:
+        ImportError: The `devito` extra isn't installed.
+        RankmapError: This Devito's members differ from those of the tested releases. It is then
+            left unchanged.
+
+    Example:
+        >>> rankmap.devito.install()
+    """
+    with _installing:
+        devito = _find_members()
+        if not hasattr(devito.prepare, "_is_rankmaps"):
+            for owner, name, member in _replacements(devito):
+                setattr(owner, name, member)
+                if isinstance(member, cached_property):
+                    member.__set_name__(owner, name)
+
+
+# The seam: all that is used of Devito, and what it must be like.
+
+
+def _exists(member: object) -> bool:
+    return member is not None
+
+
+def _is_cached(member: object) -> bool:
+    return isinstance(member, cached_property)
+
+
+def _is_property(member: object) -> bool:
+    return isinstance(member, property | cached_property)
+
+
+def _takes_keywords(member: Any) -> bool:
+    inspect.signature(member).bind(None, deviceid=0)
+    return True
+
+
+_OPERATOR = "devito.operator.operator"
+_MEMBERS: dict[str, tuple[str, str, Callable[[Any], bool]]] = {
+    "Operator": ("devito", "Operator", inspect.isclass),
+    "prepare": ("devito", "Operator._prepare_arguments", _takes_keywords),
+    "apply": ("devito", "Operator.apply", _takes_keywords),
+    "configuration": ("devito", "configuration", lambda settings: "deviceid" in settings),
+    "ArgumentsMap": (_OPERATOR, "ArgumentsMap", inspect.isclass),
+    "physical_deviceid": (_OPERATOR, "ArgumentsMap._physical_deviceid", _is_cached),
+    "mapper": (_OPERATOR, "ArgumentsMap.nbytes_avail_mapper", _is_cached),
+    "consumed": (_OPERATOR, "ArgumentsMap.nbytes_consumed_operator", _is_property),
+    "comm": (_OPERATOR, "ArgumentsMap.comm", _is_property),
+    "platform": (_OPERATOR, "ArgumentsMap.platform", _is_property),
+    "language": (_OPERATOR, "ArgumentsMap.language", _is_property),
+    "Distributor": ("devito.mpi", "Distributor", lambda kind: _is_property(kind.comm)),
+    "DeviceID": ("devito.types", "DeviceID", lambda kind: kind.name == "deviceid"),
+    "device_layer": ("devito.types", "device_layer", _exists),
+    "host_layer": ("devito.types", "host_layer", _exists),
+    "disk_layer": ("devito.types", "disk_layer", _exists),
+    **{name: ("devito.arch.archinfo", name, inspect.isclass) for name in _KINDS},
+}
+
+
+def _find_members() -> SimpleNamespace:
+    try:
+        version = getattr(import_module("devito"), "__version__", "of no known version")
+    except ModuleNotFoundError as error:
+        if error.name != "devito":
+            raise  # it is installed, but broken
+        raise ModuleNotFoundError(
+            "rankmap.devito needs devito, which isn't installed.\nInstall rankmap with its devito "
+            'extra: pip install ".[devito]" in a checkout.',
+            name="devito",
+        ) from None
+    found = {}
+    for name, (module, path, is_as_tested) in _MEMBERS.items():
+        with suppress(ImportError, AttributeError, TypeError):
+            if is_as_tested(member := reduce(getattr, path.split("."), import_module(module))):
+                found[name] = member
+    if differing := [path for name, (_, path, _) in _MEMBERS.items() if name not in found]:
+        raise RankmapError(
+            f"rankmap can't adapt Devito {version}, which lacks or has changed "
+            f"{', '.join(differing)}.\nInstall one of the releases that were tested: "
+            f"{', '.join(_TESTED)}."
+        )
+    return SimpleNamespace(**found)
+
+
+def _replacements(devito: SimpleNamespace) -> list[tuple[type, str, object]]:
+    """They go on the classes, so Operators that are already built or pickled get them too."""
+    start_distributor = devito.Distributor.__init__
+
+    @wraps(devito.prepare)
+    def prepare(op: Any, *positional: Any, **given: Any) -> Any:
+        # An estimate runs nothing, and is often made far from any GPU.
+        chooses = not given.get("estimate_memory") and _is_ours_to_choose(devito, op, given)
+        if chooses:
+            with _ending_the_job_on_error():
+                given["deviceid"] = _own_deviceid(devito, devito.ArgumentsMap({}, None, op))
+        arguments = devito.prepare(op, *positional, **given)
+        arguments._rankmap_chose = given["deviceid"] if chooses else _NO_CHOICE
+        return arguments
+
+    @wraps(devito.apply)
+    def apply(op: Any, *positional: Any, **given: Any) -> Any:
+        before = _is_running.set(True)
+        try:
+            return devito.apply(op, *positional, **given)
+        finally:
+            _is_running.reset(before)
+
+    @wraps(devito.physical_deviceid.func)
+    def physical_deviceid(arguments: Any) -> Any:
+        if not _kind_of(devito, arguments):
+            return devito.physical_deviceid.func(arguments)
+        return _device_of(devito, arguments).physical_index
+
+    @wraps(devito.mapper.func)
+    def mapper(arguments: Any) -> Any:
+        with _team_for_one_call(arguments.comm) as team:
+            shares = _shares(team, devito, arguments)
+        return shares or devito.mapper.func(arguments)
+
+    @wraps(start_distributor)
+    def distribute(distributor: Any, *positional: Any, **given: Any) -> None:
+        start_distributor(distributor, *positional, **given)
+        if distributor.comm:
+            _learn_local_rank(_ranks.team_of(distributor.comm))
+
+    vars(prepare)["_is_rankmaps"] = True
+    return [
+        (devito.Operator, "_prepare_arguments", prepare),
+        (devito.Operator, "apply", apply),
+        (devito.ArgumentsMap, "_physical_deviceid", cached_property(physical_deviceid)),
+        (devito.ArgumentsMap, "nbytes_avail_mapper", cached_property(mapper)),
+        (devito.Distributor, "__init__", distribute),
+    ]
+
+
+# Which GPU. Nothing here sends a message.
+
+
+def _kind_of(devito: SimpleNamespace, arguments: Any) -> str | None:
+    """The kind of GPU that an Operator is for. None for the CPU, and for a vendor that we lack."""
+    known = [vendor.kind for vendor in _vendors.VENDORS]
+    for name, kind in _KINDS.items():
+        if isinstance(arguments.platform, getattr(devito, name)) and kind in known:
+            return kind
+    return None
+
+
+def _is_ours_to_choose(devito: SimpleNamespace, op: Any, given: dict[str, Any]) -> bool:
+    if not any(isinstance(parameter, devito.DeviceID) for parameter in op.parameters):
+        return False
+    is_open = given.get("deviceid", devito.configuration["deviceid"]) == _NO_CHOICE
+    return bool(is_open and _kind_of(devito, devito.ArgumentsMap({}, None, op)))
+
+
+def _own_deviceid(devito: SimpleNamespace, arguments: Any) -> int:
+    # The generated code takes a real GPU, which a simulated one's number must not choose.
+    machine = _machine._machines[""] if _is_running.get() else _machine.current()
+    mine = _binding.own_assignment(machine, job.locate(_ranks.ALONE))
+    if not (mine.gpu or mine.abstains or machine.visible_gpus().gpus):
+        return _NO_CHOICE  # there is no wrong GPU to take, and OpenMP may fall back on the host
+    gpu = _suitable_gpu(devito, arguments, mine)
+    visible_ordinal(machine, mine)  # raises if a mask has hidden it since
+    return [each.uuid for each in _by_deviceid(machine, arguments)].index(gpu.uuid)
+
+
+def _device_of(devito: SimpleNamespace, arguments: Any) -> Device:
+    """The GPU that the generated code takes with these arguments."""
+    machine, deviceid = _machine.current(), int(arguments.get("deviceid", _NO_CHOICE))
+    named = None if deviceid == _NO_CHOICE else _named(machine, arguments, deviceid)
+    # Only of a policy's choice is it known where the ranks outside the call are.
+    if named is None or deviceid == getattr(arguments, "_rankmap_chose", _NO_CHOICE):
+        mine = _binding.own_assignment(machine, job.locate(_ranks.ALONE))
+        if named is None or mine.gpu == named.gpu:
+            named = mine
+    _suitable_gpu(devito, arguments, named)
+    return Device(named, machine.simulated)
+
+
+def _named(machine: Machine, arguments: Any, deviceid: int) -> Assignment:
+    gpus = _by_deviceid(machine, arguments)
+    if not 0 <= deviceid < len(gpus):
+        raise NoSuchOrdinalError(
+            f"deviceid is {deviceid}, but the Operator sees {count(len(gpus), 'GPU')} on "
+            f"{host_name()}.\nIt counts from 0 within the mask. Leave it out for this rank's GPU."
+        )
+    return Assignment(gpus[deviceid], deviceid, f"deviceid={deviceid}")
+
+
+def _by_deviceid(machine: Machine, arguments: Any) -> Sequence[Gpu]:
+    """The GPUs as the generated code numbers them."""
+    if machine.node().kind == "rocm" and arguments.language != "hip":
+        # OpenMP offload sits on ROCr, beneath HIP and HIP's masks.
+        env = {name: value for name, value in machine.env.items() if name not in (HIP, CUDA)}
+        return machine.vendor().visible_gpus(machine.node(), env).gpus
+    return machine.visible_gpus().gpus
+
+
+def _suitable_gpu(devito: SimpleNamespace, arguments: Any, mine: Assignment) -> Gpu:
+    if mine.gpu and mine.gpu.kind == _kind_of(devito, arguments):
+        return mine.gpu
+    where = gpu_on_host(mine.gpu) if mine.gpu else f"the CPU of {host_name()}: {mine.reason}"
+    raise NoDeviceError(
+        f"The Operator is for {arguments.platform}, but this rank is on {where}.\n"
+        "Build it for the platform of this rank's device, or give the rank such a GPU."
+    )
+
+
+class _Ending:
+    """An excepthook. Ranks that are inside the generated code would wait for this one for ever."""
+
+    def __init__(self) -> None:
+        self._earlier = sys.excepthook
+        self.errors: WeakSet[RankmapError] = WeakSet()
+
+    def __call__(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        self._earlier(kind, error, trace)
+        if any(error is ours for ours in self.errors) and (world := ending.running_mpi()):
+            ending.flush()
+            ending.end_the_job(1, None, world)
+
+
+@contextmanager
+def _ending_the_job_on_error() -> Iterator[None]:
+    """If nothing catches it, that is."""
+    try:
+        yield
+    except RankmapError as error:
+        if ending.running_mpi():
+            hook = sys.excepthook if isinstance(sys.excepthook, _Ending) else _Ending()
+            hook.errors.add(error)
+            sys.excepthook = hook
+        raise
+
+
+# Messages. They go only over a Grid's communicator, and only where Devito has a collective on it.
+
+
+@collective
+def _learn_local_rank(team: Team) -> None:
+    """If the launcher doesn't give it, find it while all ranks are here. Later one may be alone."""
+    # What is wrong with the launcher is for a GPU Operator to report: a CPU one never needs it.
+    with suppress(LauncherError):
+        if must_ask(team):
+            with team.call("Devito's Grid"):
+                team.barrier()
+
+
+@contextmanager
+def _team_for_one_call(comm: Any) -> Iterator[Team]:
+    """Devito never frees a Grid's communicator, so what a team keeps on it would pile up."""
+    if not comm:
+        yield _ranks.ALONE
+        return
+    copy = comm.Split(0, comm.Get_rank())
+    try:
+        yield _ranks.team_of(copy)
+    finally:
+        copy.Free()
+
+
+@collective
+def _shares(team: Team, devito: SimpleNamespace, arguments: Any) -> dict[object, int] | None:
+    """What the Operator leaves of this rank's shares. None if no rank's is for a GPU of ours."""
+    with team.call("Devito's nbytes_avail_mapper"):
+        is_on_gpu = _kind_of(devito, arguments) is not None
+        # A Grid's ranks may differ in platform, and all must take the same steps.
+        if not team.on_any_rank(is_on_gpu)[0]:
+            return None
+        cpu = Device(Assignment(None, 0, "its Operator is for the CPU"), False)
+        device = _device_of(devito, arguments) if is_on_gpu else cpu
+        budget = nbytes_avail_mapper(team, device=device)  # type: ignore[arg-type]
+        layers = {"host": devito.host_layer}
+        if is_on_gpu:
+            layers["device"] = devito.device_layer
+        consumed = arguments.nbytes_consumed_operator
+        taken = {tier: int(consumed.get(layer, 0)) for tier, layer in layers.items()}
+        shares = {devito.disk_layer: budget["disk"]}
+        for tier, layer in layers.items():
+            # Unlike a reserve this may go below 0, which is how Devito says that it doesn't fit.
+            shares[layer] = budget[tier] - (sum(taken.values()) if budget.unified else taken[tier])
+        return shares
