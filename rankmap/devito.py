@@ -17,14 +17,13 @@ from weakref import WeakSet
 
 from rankmap import _binding, _machine, _ranks, _vendors
 from rankmap._budget import nbytes_avail_mapper
-from rankmap._core.errors import LauncherError, NoDeviceError, NoSuchOrdinalError, RankmapError
+from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError
 from rankmap._core.records import Assignment, Gpu
 from rankmap._core.text import count, gpu_on_host, host_name
 from rankmap._device import Device, must_ask, visible_ordinal
 from rankmap._machine.machine import Machine
-from rankmap._ranks import job
+from rankmap._ranks import Comm, job
 from rankmap._ranks.signals import collective
-from rankmap._ranks.team import Team
 from rankmap._vendors.amd.settings import CUDA, HIP
 from rankmap._watch import ending
 
@@ -142,8 +141,13 @@ def _replacements(devito: SimpleNamespace) -> list[tuple[type, str, object]]:
         # An estimate runs nothing, and is often made far from any GPU.
         chooses = not given.get("estimate_memory") and _is_ours_to_choose(devito, op, given)
         if chooses:
-            with _ending_the_job_on_error():
+            try:
                 given["deviceid"] = _own_deviceid(devito, devito.ArgumentsMap({}, None, op))
+            except RankmapError as error:
+                _end_the_job_if_uncaught(error)
+                # Preparing exchanges halos, for which the other ranks are waiting.
+                devito.prepare(op, **{**given, "autotune": "off"})
+                raise
         arguments = devito.prepare(op, *positional, **given)
         arguments._rankmap_chose = given["deviceid"] if chooses else _NO_CHOICE
         return arguments
@@ -164,15 +168,15 @@ def _replacements(devito: SimpleNamespace) -> list[tuple[type, str, object]]:
 
     @wraps(devito.mapper.func)
     def mapper(arguments: Any) -> Any:
-        with _team_for_one_call(arguments.comm) as team:
-            shares = _shares(team, devito, arguments)
+        with _copy_for_one_call(arguments.comm) as comm:
+            shares = _shares(comm, devito, arguments)
         return shares or devito.mapper.func(arguments)
 
     @wraps(start_distributor)
     def distribute(distributor: Any, *positional: Any, **given: Any) -> None:
         start_distributor(distributor, *positional, **given)
         if distributor.comm:
-            _learn_local_rank(_ranks.team_of(distributor.comm))
+            _learn_local_rank(distributor.comm)
 
     vars(prepare)["_is_rankmaps"] = True
     return [
@@ -230,7 +234,7 @@ def _device_of(devito: SimpleNamespace, arguments: Any) -> Device:
 def _named(machine: Machine, arguments: Any, deviceid: int) -> Assignment:
     gpus = _by_deviceid(machine, arguments)
     if not 0 <= deviceid < len(gpus):
-        raise NoSuchOrdinalError(
+        raise NoDeviceError(
             f"deviceid is {deviceid}, but the Operator sees {count(len(gpus), 'GPU')} on "
             f"{host_name()}.\nIt counts from 0 within the mask. Leave it out for this rank's GPU."
         )
@@ -272,48 +276,43 @@ class _Ending:
             ending.end_the_job(1, None, world)
 
 
-@contextmanager
-def _ending_the_job_on_error() -> Iterator[None]:
-    """If nothing catches it, that is."""
-    try:
-        yield
-    except RankmapError as error:
-        if ending.running_mpi():
-            hook = sys.excepthook if isinstance(sys.excepthook, _Ending) else _Ending()
-            hook.errors.add(error)
-            sys.excepthook = hook
-        raise
+def _end_the_job_if_uncaught(error: RankmapError) -> None:
+    if ending.running_mpi():
+        hook = sys.excepthook if isinstance(sys.excepthook, _Ending) else _Ending()
+        hook.errors.add(error)
+        sys.excepthook = hook
 
 
 # Messages. They go only over a Grid's communicator, and only where Devito has a collective on it.
 
 
 @collective
-def _learn_local_rank(team: Team) -> None:
-    """If the launcher doesn't give it, find it while all ranks are here. Later one may be alone."""
+def _learn_local_rank(comm: Comm) -> None:
+    """If the launcher doesn't give it, find it now, while all the ranks are sure to be here."""
     # What is wrong with the launcher is for a GPU Operator to report: a CPU one never needs it.
     with suppress(LauncherError):
-        if must_ask(team):
+        if must_ask(team := _ranks.team_of(comm)):
             with team.call("Devito's Grid"):
                 team.barrier()
 
 
 @contextmanager
-def _team_for_one_call(comm: Any) -> Iterator[Team]:
+def _copy_for_one_call(comm: Any) -> Iterator[Comm]:
     """Devito never frees a Grid's communicator, so what a team keeps on it would pile up."""
     if not comm:
-        yield _ranks.ALONE
+        yield None
         return
     copy = comm.Split(0, comm.Get_rank())
     try:
-        yield _ranks.team_of(copy)
+        yield copy
     finally:
         copy.Free()
 
 
 @collective
-def _shares(team: Team, devito: SimpleNamespace, arguments: Any) -> dict[object, int] | None:
+def _shares(comm: Comm, devito: SimpleNamespace, arguments: Any) -> dict[object, int] | None:
     """What the Operator leaves of this rank's shares. None if no rank's is for a GPU of ours."""
+    team = _ranks.team_of(comm)
     with team.call("Devito's nbytes_avail_mapper"):
         is_on_gpu = _kind_of(devito, arguments) is not None
         # A Grid's ranks may differ in platform, and all must take the same steps.
@@ -321,7 +320,7 @@ def _shares(team: Team, devito: SimpleNamespace, arguments: Any) -> dict[object,
             return None
         cpu = Device(Assignment(None, 0, "its Operator is for the CPU"), False)
         device = _device_of(devito, arguments) if is_on_gpu else cpu
-        budget = nbytes_avail_mapper(team, device=device)  # type: ignore[arg-type]
+        budget = nbytes_avail_mapper(comm, device=device)
         layers = {"host": devito.host_layer}
         if is_on_gpu:
             layers["device"] = devito.device_layer

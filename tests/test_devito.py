@@ -70,7 +70,8 @@ def apart(code, **env):
 
 def as_ranks(size, code, **env):
     place = {"MPI_LOCALNRANKS": str(size), "PMI_SIZE": str(size)}
-    return [apart(code, MPI_LOCALRANKID=n, PMI_RANK=n, **place, **env) for n in map(str, range(size))]
+    ranks = map(str, range(size))
+    return [apart(code, MPI_LOCALRANKID=n, PMI_RANK=n, **place, **env) for n in ranks]
 """
 WITH_MPI = {"DEVITO_MPI": "1"}
 # Of a card of 8 GiB, for ranks that have no context yet.
@@ -182,12 +183,14 @@ def test_a_deviceid_that_the_user_gives_wins(cluster):
         import numpy
         install()
         op = operator()
-        asked = [[*numbers(op, deviceid=n), runs_on(op, deviceid=n)] for n in (numpy.int32(1), -1)]
+        def ask(**given):
+            return [*map(int, numbers(op, **given)), runs_on(op, **given)]
+        asked = [ask(deviceid=numpy.int32(1)), ask(deviceid=-1)]
         with devito.switchconfig(deviceid=1):
-            asked += [[*numbers(op), runs_on(op)], [*numbers(op, deviceid=0), runs_on(op, deviceid=0)]]
-        wrong = op.arguments(time_M=1, deviceid=2)
-        errors = [failure(getattr, wrong, name) for name in ("_physical_deviceid", "nbytes_avail_mapper")]
-        report([numpy.array(asked).tolist(), share(op, deviceid=1) >> 30, wrong["deviceid"], errors])
+            asked += [ask(), ask(deviceid=0)]
+        errors = [failure(function, op, deviceid=2) for function in (numbers, share)]
+        kept = op.arguments(time_M=1, deviceid=2)["deviceid"]
+        report([asked, share(op, deviceid=1) >> 30, kept, errors])
     """
     cluster.nvidia(Card(4 * GIB), 2)
     asked, gib, kept, errors = cluster.python(program(code), CUDA_VISIBLE_DEVICES="2,0")
@@ -238,11 +241,10 @@ def test_the_mapper_goes_below_zero_and_counts_unified_memory_once(cluster):
             short = [budget["device"] - mapper[device_layer], budget["host"] - mapper[host_layer]]
             return [mapper[device_layer] < 0, [n / int(taken[device_layer]) for n in short]]
         op = operator()
-        report([apart("left(op)", CUDA_VISIBLE_DEVICES=uuid) for uuid in os.environ["BOTH"].split()])
+        report([apart("left(op)", CUDA_VISIBLE_DEVICES=mask) for mask in "01"])
     """
     cluster.nvidia(Card(used=8 * GIB), Card(unified=True))
-    results = cluster.python(program(code), BOTH=f"{uuid_of(0)} {uuid_of(1)}")
-    assert results == [[True, [1, 0]], [False, [1, 1]]]
+    assert cluster.python(program(code)) == [[True, [1, 0]], [False, [1, 1]]]
 
 
 def test_ranks_go_by_their_place_on_the_node_and_not_in_the_grids_comm(cluster):
@@ -261,14 +263,17 @@ def test_ranks_go_by_their_place_on_the_node_and_not_in_the_grids_comm(cluster):
 def test_one_rank_alone_may_do_all_that_it_may_in_devito(cluster):
     code = """
         op, own = operator(), operator(MPI.COMM_SELF)
-        if rank:
+        if rank:  # so that any message of rankmap's would go unanswered
             install()
-            alone = [numbers(op), op.estimate_memory()["device"] > 0, share(own), runs_on(own)]
+        arguments, alone = op.arguments(time_M=1), [runs_on(op)]
+        if rank:
+            alone += [arguments._physical_deviceid, op.estimate_memory()["device"] > 0]
+            alone += [share(own) >> 30, runs_on(own)]
         comm.Barrier()
-        report(alone if rank else None)
+        report(alone)
     """
     results = cluster.nvidia(2).job(2, program(code), env=WITH_MPI, timeout=90)
-    assert results == [None, [[1, 1], True, WHOLE, 1]]
+    assert results == [[0], [1, 1, True, 7, 1]]
 
 
 @pytest.mark.any_mpi
@@ -307,10 +312,10 @@ def test_a_launcher_that_gives_no_local_rank(cluster):
     code = """
         install()
         op = operator()
-        report(numbers(op) if rank else None)
+        report([*numbers(op), share(op)])
     """
     options = {"env": WITH_MPI, "launcher": [BIN / "mpiexec.gforker"], "timeout": 90}
-    assert cluster.nvidia(2).job(2, program(code), **options) == [None, [1, 1]]
+    assert cluster.nvidia(2).job(2, program(code), **options) == [[0, 0, WHOLE], [1, 1, WHOLE]]
 
 
 def test_under_exec(cluster):
@@ -332,12 +337,15 @@ def test_a_rank_with_no_gpu_ends_the_job_that_would_wait_for_it(cluster):
         assert devito.MPI.COMM_WORLD.size == 2
         if devito.MPI.COMM_WORLD.rank:
             os.environ["CUDA_VISIBLE_DEVICES"] = "7"
+        failure(numbers, op)  # one that is caught ends nothing, and leaves no rank waiting
+        print(*devito.MPI.COMM_WORLD.allgather("here"), flush=True)
         runs_on(op)
         devito.MPI.COMM_WORLD.Barrier()
     """
     script = cluster.nvidia(2).script(program(code))
     done = cluster.command(sys.executable, script, ranks=2, env=WITH_MPI, timeout=60)
     assert done.returncode != 0
+    assert done.stdout.count("here") == 4
     assert "NoDeviceError: CUDA_VISIBLE_DEVICES=7 hides every GPU" in done.stderr
 
 
