@@ -72,6 +72,10 @@ def _exists(member: object) -> bool:
     return member is not None
 
 
+def _is_class(member: object) -> bool:
+    return isinstance(member, type)
+
+
 def _is_cached(member: object) -> bool:
     return isinstance(member, cached_property)
 
@@ -87,11 +91,11 @@ def _takes_keywords(member: Any) -> bool:
 
 _OPERATOR = "devito.operator.operator"
 _MEMBERS: dict[str, tuple[str, str, Callable[[Any], bool]]] = {
-    "Operator": ("devito", "Operator", inspect.isclass),
+    "Operator": ("devito", "Operator", _is_class),
     "prepare": ("devito", "Operator._prepare_arguments", _takes_keywords),
     "apply": ("devito", "Operator.apply", _takes_keywords),
     "configuration": ("devito", "configuration", lambda settings: "deviceid" in settings),
-    "ArgumentsMap": (_OPERATOR, "ArgumentsMap", inspect.isclass),
+    "ArgumentsMap": (_OPERATOR, "ArgumentsMap", _is_class),
     "physical_deviceid": (_OPERATOR, "ArgumentsMap._physical_deviceid", _is_cached),
     "mapper": (_OPERATOR, "ArgumentsMap.nbytes_avail_mapper", _is_cached),
     "consumed": (_OPERATOR, "ArgumentsMap.nbytes_consumed_operator", _is_property),
@@ -103,7 +107,7 @@ _MEMBERS: dict[str, tuple[str, str, Callable[[Any], bool]]] = {
     "device_layer": ("devito.types", "device_layer", _exists),
     "host_layer": ("devito.types", "host_layer", _exists),
     "disk_layer": ("devito.types", "disk_layer", _exists),
-    **{name: ("devito.arch.archinfo", name, inspect.isclass) for name in _KINDS},
+    **{name: ("devito.arch.archinfo", name, _is_class) for name in _KINDS},
 }
 
 
