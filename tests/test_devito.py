@@ -97,6 +97,9 @@ def cluster(cluster, offload):
         "LD_PRELOAD": f"{env['LD_PRELOAD']}:{offload}",
         "TMPDIR": str(cluster.folder),  # Devito keeps what it compiles there
     }
+    if prefix := cluster.mpi.openmpi:  # Devito compiles with the first mpicc on the path
+        (cluster.folder / "mpicc").symlink_to(prefix / "bin/mpicc")
+        cluster.env |= {"PATH": f"{cluster.folder}:{env['PATH']}", "OMPI_CC": "gcc"}
     return cluster
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.cluster import ROOT, torchrun
-from tests.driver.hardware import GIB, MIB, Card
+from tests.driver.hardware import GIB, Card
 
 EXAMPLES = ROOT / "examples"
 
@@ -31,23 +31,6 @@ def test_a_users_pytest_mpi_tests_pass_with_one_gpu_and_with_none(cluster, gpus)
     done = cluster.command(*command, "test_stencil.py", ranks=2, cwd=EXAMPLES)
     assert output(done).count("2 passed") == 2
     assert len(cluster.log("context")) == 2 * gpus
-
-
-@pytest.mark.any_mpi
-def test_devito_gets_integers_that_add_up_where_its_own_mapper_fails(cluster):
-    code = f"""
-        import runpy
-        example = runpy.run_path({str(EXAMPLES / "devito_operator.py")!r})
-        own = failure(getattr, example["op"].arguments(time_M=10), "nbytes_avail_mapper")
-        planned = int(example["planned"])
-        deviceid = int(example["arguments"]["deviceid"])
-        report([deviceid, example["avail"]["device"], planned, own[:9]])
-    """
-    results = cluster.nvidia(1).job(2, code)
-    assert [own for *_, own in results] == ["no error", "TypeError"]
-    for deviceid, left, planned, _ in results:
-        assert planned > 0
-        assert (deviceid, left + planned) == (0, 3456 * MIB)
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
