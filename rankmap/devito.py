@@ -17,6 +17,7 @@ from weakref import WeakSet
 
 from rankmap import _binding, _machine, _ranks, _vendors
 from rankmap._budget import nbytes_avail_mapper
+from rankmap._core import extras
 from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError
 from rankmap._core.records import Assignment, Gpu
 from rankmap._core.text import count, gpu_on_host, host_name
@@ -112,16 +113,8 @@ _MEMBERS: dict[str, tuple[str, str, Callable[[Any], bool]]] = {
 
 
 def _find_members() -> SimpleNamespace:
-    try:
-        version = getattr(import_module("devito"), "__version__", "of no known version")
-    except ModuleNotFoundError as error:
-        if error.name != "devito":
-            raise  # it is installed, but broken
-        raise ModuleNotFoundError(
-            "rankmap.devito needs devito, which isn't installed.\nInstall rankmap with its devito "
-            'extra: pip install ".[devito]" in a checkout.',
-            name="devito",
-        ) from None
+    devito = extras.need("devito", "devito", "rankmap.devito")
+    version = getattr(devito, "__version__", "of no known version")
     found = {}
     for name, (module, path, is_as_tested) in _MEMBERS.items():
         with suppress(ImportError, AttributeError, TypeError):
@@ -213,7 +206,7 @@ def _is_ours_to_choose(devito: SimpleNamespace, op: Any, given: dict[str, Any]) 
 
 def _own_deviceid(devito: SimpleNamespace, arguments: Any) -> int:
     # The generated code takes a real GPU, which a simulated one's number must not choose.
-    machine = _machine._machines[""] if _is_running.get() else _machine.current()
+    machine = _machine.LIVE if _is_running.get() else _machine.current()
     mine = _binding.own_assignment(machine, job.locate(_ranks.ALONE))
     if not (mine.gpu or mine.abstains or machine.visible_gpus().gpus):
         return _NO_CHOICE  # there is no wrong GPU to take, and OpenMP may fall back on the host

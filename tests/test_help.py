@@ -9,7 +9,7 @@ import pytest
 
 import rankmap
 
-MODULES = "rankmap", "rankmap.models", "rankmap.testing"
+MODULES = "rankmap", "rankmap.devito", "rankmap.models", "rankmap.testing"
 PUBLIC = [
     (m, getattr(import_module(m), name)) for m in MODULES for name in import_module(m).__all__
 ]
