@@ -6,7 +6,7 @@ Importing rankmap starts neither MPI nor CUDA, and imports no framework.
     import rankmap
 
     comm = MPI.COMM_WORLD
-    device = rankmap.bind(comm)  # torch, cupy and JAX now compute on this rank's GPU
+    device = rankmap.bind(comm)  # torch and cupy now compute on this rank's GPU
     avail = rankmap.nbytes_avail_mapper(comm)  # all ranks can allocate their shares at once
 
 `rankmap.models` places and shards models, and `rankmap.testing` simulates a machine. The examples
@@ -95,6 +95,7 @@ def _load(name: str) -> Any:
         return import_module(f"rankmap.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'rankmap' has no attribute {name!r}")
+    import_module("rankmap._base")
     globals()[name] = getattr(import_module(f"rankmap.{_LAZY[name]}"), name)
     return globals()[name]
 

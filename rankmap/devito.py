@@ -15,6 +15,7 @@ from types import SimpleNamespace, TracebackType
 from typing import Any
 from weakref import WeakSet
 
+from rankmap import _base  # noqa: F401  # isort: skip
 from rankmap import _binding, _machine, _ranks, _vendors
 from rankmap._budget import nbytes_avail_mapper
 from rankmap._core import extras

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 
+from rankmap import _base  # noqa: F401  # isort: skip
 from rankmap import _binding, _machine, _ranks
 from rankmap._core.errors import byte_count
 from rankmap._core.text import count

@@ -43,6 +43,7 @@ def test_each_rank_gets_its_gpu_and_its_share(node):
         rankmap.bind(comm, limit_memory=True)
         share = rankmap.nbytes_avail_mapper(comm)["device"]
         assert 0 <= share - options["memory_fraction"] * rankmap.memory().total < MIB
+        assert options["preallocate"] is False  # or cuBLAS would find no room beside the pool
         report([options["visible_devices"], device.physical_index, share // GIB])
     """
     env = {"CUDA_VISIBLE_DEVICES": "2,0"}
@@ -73,6 +74,37 @@ def test_jaxs_own_start_of_a_cluster_keeps_to_the_bound_gpu(node):
         report(jax.config.values["jax_cuda_visible_devices"])
     """
     assert node.nvidia(1).job(2, code, before=BEFORE) == ["0", "0"]
+
+
+def test_a_cluster_that_started_first_on_another_gpu_gets_a_warning(node):
+    code = """
+        import socket
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = comm.bcast(f"127.0.0.1:{probe.getsockname()[1]}")
+        jax.distributed.initialize(
+            address, cluster_detection_method="mpi4py", coordinator_bind_address=address
+        )
+        report(warned()[:49])
+    """
+    results = node.nvidia(1).job(2, code, before=BEFORE)
+    assert results == ["", "jax.distributed.initialize gave JAX the ordinal 1"]
+
+
+def test_a_lone_process_with_several_gpus(node):
+    code = """
+        rankmap.bind(gpus=2)
+        report([started()["visible_devices"], os.environ["JAX_LOCAL_DEVICE_IDS"]])
+    """
+    assert node.nvidia(3).job(1, code, before=BEFORE) == [[[0, 1], "0,1"]]
+
+
+def test_a_module_that_only_has_its_name(cluster):
+    code = """
+        sys.modules["jax"] = type(sys)("jax")
+        rankmap.bind()
+        report([rankmap.memory().cached, rankmap.AutoBatch().map(list, [1])])
+    """
+    assert cluster.nvidia(1).python(code) == [0, [1]]
 
 
 def test_the_users_choices_stand(node):

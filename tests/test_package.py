@@ -68,7 +68,7 @@ LAYERS = [
     "_frameworks",
     "_binding",
     "_device _memory _budget _bind _distributed _split",
-    "_batching",
+    "_base _batching",
     "_watch",
     "models",
     "testing devito __init__",
@@ -149,6 +149,20 @@ def test_importing_and_asking_start_nothing(cluster):
     """
     assert cluster.nvidia(1).python(code) == []
     assert cluster.log("cuInit") == []
+
+
+def test_threads_may_make_their_first_calls_at_once(cluster):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        from importlib import import_module
+        calls = [lambda n=n: getattr(rankmap, n)() for n in ("memory", "physical_device", "bind")]
+        for name in "testing", "models", "devito":
+            calls.append(lambda name=name: import_module(f"rankmap.{name}"))
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor(6) as pool:
+            report(list(pool.map(failure, calls)))
+    """
+    assert [cluster.python(code) for _ in range(5)] == [["no error"] * 6] * 5
 
 
 def succeed(*command, **options):

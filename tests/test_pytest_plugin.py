@@ -201,10 +201,11 @@ def test_ranks_skip_and_fail_together_and_stay_in_step(cluster, way):
         wrapper = "sh", "-c", f'{sys.executable} "$@"; true', "-"
         run = Outcome(cluster, JOB, *[way] * (way != "mpirun"), ranks=2, start=wrapper)
     assert [list(words.values()) for words in run.words] == [
-        ["skipped", "skipped", "passed", "passed", "failed", "passed", "passed", "passed"],
+        ["skipped", "skipped", "passed", "passed", "failed", "passed", "error", "passed"],
         ["skipped", "skipped", "passed", "passed", "failed", "skipped", "error", "passed"],
     ], run.text
     assert all(re.search("rank 1 on .* sees 1", why) for _, why in run.of("one_rank_lacks"))
+    assert all("assert 1 == 0" in why for _, why in run.of("a_fixture_fails_on_one"))
     assert all("'nowhere.json' is not a shorthand" in why for _, why in run.of("wrong_on_one"))
 
 
@@ -215,6 +216,7 @@ def test_a_wrong_mark_fails_its_test_on_every_rank_with_the_cause(cluster):
         "needs(gpus='2')": "gpus is '2'",
         "needs(memory='lots')": "memory is 'lots'",
         "simulated": "missing a required argument: 'machine'",
+        "pytest.mark.xfail\n@needs(1.5)": "gpus is 1.5",
         "simulated(4)": "machine is 4",
         "simulated('2x8GiB', used=[1])": "used has 1 value",
     }
@@ -236,6 +238,71 @@ def test_a_rank_that_stops_early_leaves_none_waiting(cluster):
     run = Outcome(cluster, code, "--with-mpi", "-x", ranks=2)
     assert run.words == [{"first": "passed", "second": "failed"}, {"first": "failed"}]
     assert "is at the end of its run" in run.ranks[0]["tests"]["second"][1]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "def test_plain(): assert rank == 0",
+        "if rank: import nowhere",
+        "if rank: pytest.importorskip('nowhere')",
+        "def test_both(rankmap_device): pass\nif rank: del test_first",
+    ],
+    ids=["stops", "error", "skips", "fewer"],
+)
+def test_a_rank_that_never_comes_to_a_test_leaves_none_waiting(cluster, start):
+    first = "def test_first(rankmap_device): pass"
+    code = start.replace("\n", f"\n{first}\n") if "\n" in start else f"{start}\n{first}"
+    (cluster.folder / "test_user.py").write_text(f"{HEADER}\n{code}")
+    call = "sh", "-c", f"{sys.executable} -m pytest -x test_user.py; echo rank of $PMI_SIZE ended"
+    said = cluster.command(*call, ranks=2, timeout=60).stdout
+    assert (said.count("rank of 2 ended"), "is at the end of its run" in said) == (2, True), said
+
+
+def test_a_wider_fixtures_binding_lasts_as_long_as_its_mark(cluster):
+    code = """
+        @simulated("2x8GiB")
+        class TestBound:
+            @pytest.fixture(scope="class")
+            def second(self):
+                return rankmap.bind(device=rankmap.visible_devices()[1])
+
+            @pytest.mark.parametrize("turn", [0, 1])
+            def test_bound(self, second, turn):
+                assert rankmap.physical_device() == second
+
+        @simulated("2x8GiB")
+        @pytest.mark.parametrize("turn", [0, 1])
+        def test_fresh(turn):
+            assert rankmap.physical_device().ordinal == 0
+            rankmap.bind(device=rankmap.visible_devices()[1])
+
+        def test_real():
+            assert not rankmap.visible_devices()
+    """
+    run = Outcome(cluster, code)
+    assert (run.status, len(run.words[0])) == (0, 5), run.text
+
+
+def test_the_option_holds_in_conftest(cluster):
+    (cluster.folder / "conftest.py").write_text("import rankmap; assert rankmap.visible_devices()")
+    (cluster.folder / "test_user.py").write_text("def test_plain(): pass")
+    call = sys.executable, "-m", "pytest", "test_user.py", "--rankmap-simulate", "1x8GiB"
+    assert "1 passed" in cluster.command(*call).stdout
+
+
+@pytest.mark.slow
+def test_an_old_pytest_is_unharmed_and_is_told_what_the_plugin_needs(cluster):
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--target", "old", "pytest==6.2.5"
+    assert cluster.command(*pip).returncode == 0
+    (cluster.folder / "test_user.py").write_text(
+        "def test_plain(): pass\ndef test_bound(rankmap_device): pass"
+    )
+    env = {"PYTHONPATH": f"old:{cluster.env['PYTHONPATH']}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    call = sys.executable, "-m", "pytest", "-p", "rankmap", "--assert=plain", "test_user.py"
+    said = cluster.command(*call, "-k", "plain", env=env).stdout
+    assert ("pytest-6.2.5" in said, "1 passed" in said) == (True, True), said
+    assert "needs pytest 8 or later" in cluster.command(*call, env=env).stderr
 
 
 LEAKS = """

@@ -14,7 +14,7 @@ def follow_the_tutorial(cluster):
         elif language == "sh":
             done = cluster.command("bash", "-ec", exports + text)
             assert done.returncode == 0, f"{text}\n{done.stdout}\n{done.stderr}"
-            exports += "".join(re.findall(r"^export .*\n", text, re.M))
+            exports += "".join(re.findall(r"^(?:export|unset) .*\n", text, re.M))
             printed, said = done.stdout, said + done.stdout
         else:
             assert printed == text

@@ -117,7 +117,7 @@ class Binding:
         """Return any shortfall."""
         mine, shortfall = self.assignment, []
         ordinals = [each.ordinal for each in mine.one_by_one()]
-        is_needed = launch.local_size > 1 or bool(self.needs) or mine.abstains or mine.ordinal > 0
+        is_needed = launch.local_size > 1 or bool(self.needs) or ordinals != [0]
 
         def keep(framework: "Framework") -> None:
             shortfall.append(framework.keep_to(ordinals, is_needed, self.changes))

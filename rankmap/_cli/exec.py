@@ -122,7 +122,8 @@ def _caps(machine: Machine, launch: Launch, mine: Assignment, program: str) -> d
 
     shares = _budget.agree_on_shares(_ranks.ALONE, machine, launch, mine).of_devices
     own = [byte_count(_BYTES, value)] if (value := os.environ.get(_BYTES)) else []
-    settings = {_BYTES: str(min(shares + own))}
+    shares = [min([share, *own]) for share in shares]
+    settings = {_BYTES: str(min(shares))}
     if mine.gpu:
         limits = limits_of(machine, mine, shares)
         for adapter in _frameworks.adapters():

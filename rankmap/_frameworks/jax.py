@@ -15,6 +15,8 @@ from rankmap._machine.machine import update
 _PLATFORMS = {"cuda": "cuda", "rocm": "rocm", "xpu": "oneapi"}  # by `Device.kind`
 # JAX refuses to start with both. Older releases know only the first.
 _FRACTIONS = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_MEMORY = *_FRACTIONS, _PREALLOCATE
 # Without this, jax.distributed.initialize would take the local rank for the ordinal.
 _LOCAL_IDS = "JAX_LOCAL_DEVICE_IDS"
 _EARLIER = "Call bind before JAX's first computation, or start the program with `rankmap exec"
@@ -57,10 +59,10 @@ class Adapter(Framework):
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self._bridge = sys.modules["jax._src.xla_bridge"]
+        self._bridge: Any = sys.modules.get("jax._src.xla_bridge")  # None for a namesake
 
     def owns(self, array: object) -> bool:
-        return isinstance(array, self._module.Array)
+        return bool(self._bridge) and isinstance(array, self._module.Array)
 
     def join(self, parts: Sequence[Any]) -> Any:
         return self.copy(self._module.numpy.concatenate(list(parts)))
@@ -73,6 +75,8 @@ class Adapter(Framework):
         return next(filter(self.follows, _PLATFORMS), "cpu")
 
     def follows(self, kind: str) -> bool:
+        if not self._bridge:
+            return False
         platform = _PLATFORMS.get(kind, kind)
         allowed = _users("jax_platforms", self._module.config.jax_platforms) or "gpu"
         if not {platform, "gpu"} & set(allowed.split(",")):
@@ -108,7 +112,9 @@ class Adapter(Framework):
         if self.kind() == "cpu":
             return ""
         (name, now), wanted = self._option(), ",".join(map(str, ordinals))
-        if _users(name, now) != "all" or (now == "all" and not is_needed):
+        if _users(name, now) != "all":
+            return self._clash_with_its_cluster(now, ordinals)
+        if now == "all" and not is_needed:
             return ""
         if self._has_started():
             if now == wanted or self.gpus(self.kind()).keys() == set(ordinals):
@@ -125,6 +131,16 @@ class Adapter(Framework):
                 _export(_LOCAL_IDS, wanted, undo)
         return ""
 
+    def _clash_with_its_cluster(self, listed: str, ordinals: Sequence[int]) -> str:
+        if not self._module.distributed.is_initialized() or not (listed and ordinals):
+            return ""
+        if str(ordinals[0]) in listed.split(","):
+            return ""
+        return (
+            f"jax.distributed.initialize gave JAX the ordinal {listed}, but this rank's GPU has "
+            f"{ordinals[0]}.\nCall bind before it."
+        )
+
     def hold_to(self, limits: Sequence[Limit], undo: ExitStack) -> str:
         listed, cause = self._option()[1].replace(" ", "").split(","), ""
         # A plugin reads the fraction when JAX discovers it, which may be before it starts.
@@ -136,7 +152,7 @@ class Adapter(Framework):
             cause = "XLA_PYTHON_CLIENT_ALLOCATOR=platform has no limit"
         if cause:
             return f"limit_memory can't cap JAX: {cause}."
-        users = {name: _users(name, os.environ.get(name)) or "" for name in _FRACTIONS}
+        users = {name: _users(name, os.environ.get(name)) or "" for name in _MEMORY}
         for name, value in self.exported(limits, users, "").items():
             _export(name, value, undo)
         return ""
@@ -145,7 +161,10 @@ class Adapter(Framework):
     def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
         name, fraction = next(filter(env.get, _FRACTIONS), _FRACTIONS[0]), fraction_of(limits)
         is_lower = (own := env.get(name, "")) and number_in(name, own, own) <= fraction
-        return {name: own if is_lower else f"{fraction:.6f}"}
+        if is_lower:
+            return {name: own}
+        # Taking the whole share at once would leave cuBLAS and cuDNN no room beside the pool.
+        return {name: f"{fraction:.6f}", _PREALLOCATE: env.get(_PREALLOCATE) or "false"}
 
     def cached(self, ordinal: int) -> int:
         return self.usage(ordinal).cached

@@ -20,7 +20,9 @@ _VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC
 def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
     if not _knows_the_key(_version_file(env, program)):
         return {}
-    names = [name for name in _VARIABLES if name in env] or _VARIABLES[:1]
+    names = [name for name in _VARIABLES if name in env]
+    if _VARIABLES[1] not in env:  # which every build reads first
+        names.append(_VARIABLES[0])
     return {name: _capped(name, env.get(name, ""), fraction_of(limits)) for name in names}
 
 

@@ -1,6 +1,12 @@
-"""The pytest plugin. Every run of pytest loads this file, so the rest waits until it is used."""
+"""The pytest plugin. Every run of pytest loads this file, so the rest waits until it is used.
+
+This file must load under any release of pytest.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -11,6 +17,7 @@ if TYPE_CHECKING:
     from rankmap._pytest_plugin.run import Run
 
 _RUN, _LEAKS = "rankmap-run", "rankmap_leaks"
+_FIXTURES = "rankmap_device", "rankmap_budget"
 _MARKS = {
     "rankmap_simulate": "(machine, mask=None, used=0): run on a simulated machine",
     "rankmap_needs": "(gpus=1, memory=0): skip on all ranks, unless each sees that many GPUs and "
@@ -26,26 +33,56 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _simulate(early_config, getattr(early_config.known_args_namespace, "rankmap_simulate", None))
+
+
+def _simulate(config: pytest.Config, machine: str | None) -> None:
+    if machine is not None and not config.pluginmanager.has_plugin(_RUN):
+        _run(config).simulate_throughout(machine)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     for name, rest in _MARKS.items():
         config.addinivalue_line("markers", name + rest)
-    if (machine := config.getoption("rankmap_simulate")) is not None:
-        _run(config).simulate_throughout(machine)
+    _simulate(config, config.getoption("rankmap_simulate"))  # if a conftest.py loaded this plugin
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Any:
+    """A file that this rank alone couldn't collect may have tests in which the others wait."""
+    outcome = yield
+    is_a_file = isinstance(collector, pytest.Module)
+    if is_a_file and not (outcome.excinfo or outcome.get_result().passed or _is_old()):
+        with suppress(OSError):
+            text = collector.path.read_bytes()
+            if any(name.encode() in text for name in (*_MARKS, *_FIXTURES)):
+                _run(collector.config).expect_ranks()
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     if any(map(_is_used_by, session.items)):
-        _run(session.config)
+        _run(session.config).expect_ranks()
 
 
 def _is_used_by(item: pytest.Item) -> bool:
     fixtures = getattr(item, "fixturenames", ())
-    if "rankmap_device" in fixtures or "rankmap_budget" in fixtures:
+    if any(name in fixtures for name in _FIXTURES):
         return True
     return any(mark.name in _MARKS for mark in item.iter_markers())
 
 
-def _run(config: pytest.Config) -> "Run":
+def _is_old() -> bool:
+    return pytest.__version__.partition(".")[0] in set("1234567")
+
+
+def _run(config: pytest.Config) -> Run:
+    if _is_old():
+        raise pytest.UsageError(
+            f"rankmap's plugin needs pytest 8 or later, and this is {pytest.__version__}.\n"
+            "Install rankmap with its pytest extra."
+        )
+    from rankmap import _base  # noqa: F401
     from rankmap._pytest_plugin.run import Run
 
     if not isinstance(run := config.pluginmanager.get_plugin(_RUN), Run):
@@ -55,26 +92,23 @@ def _run(config: pytest.Config) -> "Run":
 
 
 @pytest.fixture
-def rankmap_device(request: pytest.FixtureRequest) -> "Iterator[Device]":
+def rankmap_device(request: pytest.FixtureRequest) -> Iterator[Device]:
     """This rank's device, which is bound for the length of the test."""
     yield from _run(request.config).bound_device()
 
 
 @pytest.fixture
-def rankmap_budget(request: pytest.FixtureRequest, rankmap_device: "Device") -> "Budget":
+def rankmap_budget(request: pytest.FixtureRequest, rankmap_device: Device) -> Budget:
     """What `rankmap.nbytes_avail_mapper` gives this rank as the test starts."""
     return _run(request.config).budget()
 
 
 # The hooks below run in pytest-xdist's controller too, which collects no tests.
-_OWN_LEAKS = pytest.StashKey[list[str]]()
 
 
 def _leaks(config: pytest.Config) -> list[str]:
-    if hasattr(config, "workeroutput"):
-        sent: list[str] = config.workeroutput.setdefault(_LEAKS, [])
-        return sent
-    return config.stash.setdefault(_OWN_LEAKS, [])
+    lines: list[str] = getattr(config, "workeroutput", vars(config)).setdefault(_LEAKS, [])
+    return lines
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -25,10 +25,17 @@ def _needs(gpus: int = 1, memory: int | str = 0) -> Needs:
     return Needs(whole_number("gpus", gpus, 0), byte_count("memory", memory))
 
 
-def apply(item: pytest.Item, undo: ExitStack) -> Needs | None:
-    """Open the nearest mark's simulation, and return the most that any mark needs."""
-    if mark := item.get_closest_marker("rankmap_simulate"):
+def simulation_of(item: pytest.Item) -> pytest.Mark | None:
+    return item.get_closest_marker("rankmap_simulate")
+
+
+def open_simulation(item: pytest.Item, undo: ExitStack) -> None:
+    if mark := simulation_of(item):
         _call(simulate, mark, undo.enter_context)
+
+
+def needs_of(item: pytest.Item) -> Needs | None:
+    """The most that any of its marks needs."""
     asked = [_call(_needs, mark) for mark in item.iter_markers("rankmap_needs")]
     return Needs(*map(max, zip(*asked, strict=True))) if asked else None
 

@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 
 from rankmap import _ranks
-from rankmap._core.errors import RankmapError
+from rankmap._core.errors import RankFailedError, RankmapError
 from rankmap._core.text import host_name
 from rankmap._ranks import job
 from rankmap._ranks.team import Team
@@ -29,7 +29,7 @@ class Ranks:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._torchs: Team | None = None
-        self._has_disbanded = False
+        self._has_disbanded = self._have_met = False
         self._test = ""  # the one whose set-up the ranks are going through together
         self._have_parted = False
 
@@ -37,35 +37,43 @@ class Ranks:
         # A parameter's id may hold the rank.
         self._test, self._have_parted = item.nodeid.partition("[")[0], False
 
-    def at(self, step: str) -> Team:
-        """All ranks if all have come to this step, or else this one."""
+    def at(self, step: str, failure: str = "") -> Team:
+        """All ranks if all have come to this step, or else this one. Another's failure raises."""
         team = _ranks.ALONE if self._have_parted else self._team()
         if not self._test:  # a test's own body has asked for a fixture
             return team
-        self._have_parted = True
+        self._have_parted, self._have_met = True, self._have_met or team.size > 1
         with team.call("pytest"):
             answers = [zlib.crc32(each.encode(errors="replace")) for each in (self._test, step)]
             lowest, highest, _ = team.reduce(answers)
             if lowest[0] != highest[0]:
                 raise self._out_of_step(team)
+            own = failure and f"rank {team.rank} on {host_name()} failed in its set-up: {failure}"
+            complaint = team.first_complaint(own)
+        if complaint and not failure:
+            raise RankFailedError(complaint)
         self._have_parted = lowest[1] != highest[1] or team is _ranks.ALONE
         return _ranks.ALONE if self._have_parted else team
 
-    def end_set_up(self) -> None:
+    def end_set_up(self, failure: str = "") -> None:
         try:
-            self.at("ready")
+            self.at("ready", failure)
         finally:
             self._test = ""
 
     def end_test(self) -> None:
         self._have_parted = False
 
-    def leave_early(self) -> None:
+    def leave(self, is_interrupted: bool) -> None:
         """Answer the roll call that the others may be waiting in."""
-        self._test, team = _END, self._team(may_start=False)
-        with suppress(RankmapError), team.call("pytest", briefly=True):
-            team.reduce([zlib.crc32(_END.encode()), 0])
-            self._out_of_step(team)
+        if is_interrupted and not self._have_met:
+            return
+        with suppress(RankmapError):
+            self._test, team = _END, self._team()
+            with team.call("pytest", briefly=is_interrupted or not self._have_met):
+                lowest, highest, _ = team.reduce([zlib.crc32(_END.encode()), 0])
+                if lowest[0] != highest[0]:
+                    self._out_of_step(team)
 
     def _out_of_step(self, team: Team) -> OutOfStepError:
         self._has_disbanded = True
@@ -77,7 +85,7 @@ class Ranks:
             f"{other}.\nEvery rank must run the same tests, in the same order."
         )
 
-    def _team(self, may_start: bool = True) -> Team:
+    def _team(self) -> Team:
         if self._has_disbanded:
             return _ranks.ALONE
         launcher, option = job.launcher(), self._config.getoption
@@ -85,18 +93,16 @@ class Ranks:
         is_a_job = launcher and not hasattr(self._config, "workerinput") and job.place()[1] > 1
         starts = launcher.starts if launcher and is_a_job and not launcher.is_copied else ""
         if starts == "torch":
-            return self._over_torch(may_start)
-        if may_start and (
-            starts == "mpi" or option("with_mpi", False) or option("only_mpi", False)
-        ):
+            return self._over_torch()
+        if starts == "mpi" or option("with_mpi", False) or option("only_mpi", False):
             import_module("mpi4py.MPI")
         mpi = sys.modules.get("mpi4py.MPI")
         return _ranks.team_of(mpi.COMM_WORLD) if mpi and job.is_running(mpi) else _ranks.ALONE
 
-    def _over_torch(self, may_start: bool) -> Team:
+    def _over_torch(self) -> Team:
         from rankmap._ranks import torch_teams
 
-        if self._torchs is None and may_start and torch_teams.has_meeting_place():
+        if self._torchs is None and torch_teams.has_meeting_place():
             import_module("torch.distributed")
             self._torchs = torch_teams.JobTeam("pytest")
         return self._torchs or _ranks.ALONE

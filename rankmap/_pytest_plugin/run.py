@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import pytest
@@ -10,7 +10,7 @@ import pytest
 from rankmap import _machine
 from rankmap._bind import bind
 from rankmap._budget import Budget, nbytes_avail_mapper
-from rankmap._core.errors import RankmapError
+from rankmap._core.errors import RankmapError, describe_error
 from rankmap._core.text import host_name, plain, size
 from rankmap._device import Device
 from rankmap._pytest_plugin import marks
@@ -29,6 +29,8 @@ class Run:
         self._config, self._is_used_by, self._leaks = config, is_used_by, leaks
         self._ranks, self._ledger = Ranks(config), Ledger()
         self._undo = ExitStack()  # what the current test's marks did
+        self._kept = False  # for the mark's next test, since a wider fixture has bound there
+        self._expects_ranks = self._is_interrupted = False
         self._refused = self._skipped = self._has_failed = False
 
     def simulate_throughout(self, machine: str) -> None:
@@ -38,6 +40,9 @@ class Run:
         except ValueError as error:
             raise pytest.UsageError(f"--rankmap-simulate: {error}") from None
         self._config.add_cleanup(undo.close)
+
+    def expect_ranks(self) -> None:
+        self._expects_ranks = True
 
     # The fixtures.
 
@@ -65,8 +70,11 @@ class Run:
         self._ranks.begin(item)
         try:
             yield
-        except (Exception, pytest.skip.Exception, pytest.fail.Exception):
-            self._or_refuse(item, self._ranks.end_set_up)
+        except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
+            is_a_skip = isinstance(error, pytest.skip.Exception | pytest.xfail.Exception)
+            self._or_refuse(
+                item, self._ranks.end_set_up, "" if is_a_skip else describe_error(error)
+            )
             raise
         self._or_refuse(item, self._ranks.end_set_up)
 
@@ -79,8 +87,9 @@ class Run:
     def _apply_marks(self, item: pytest.Item) -> str:
         team = self._ranks.at("marks")
         with team.call("the set-up of a test"):
-            needs = marks.apply(item, self._undo)
-            return marks.reason_to_skip(needs, team)
+            if not self._kept:
+                marks.open_simulation(item, self._undo)
+            return marks.reason_to_skip(marks.needs_of(item), team)
 
     def _or_refuse(self, item: pytest.Item, step: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -95,29 +104,38 @@ class Run:
     def pytest_runtest_makereport(self, item: pytest.Item) -> _Wrapper:
         report = yield
         if self._refused:
-            report.rankmap_refused, self._refused = True, False
+            report.outcome, report.rankmap_refused, self._refused = "failed", True, False
+            report.__dict__.pop("wasxfail", None)
         if self._skipped and isinstance(report.longrepr, tuple):  # it would point to this file
             report.longrepr = str(item.path), (item.location[1] or 0) + 1, report.longrepr[2]
         self._skipped = False
         self._has_failed |= report.failed or hasattr(report, "wasxfail")
         return report
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if session.shouldfail or session.shouldstop or session.exitstatus > 1:
-            self._config.add_cleanup(self._leave_early)  # by then the failures have been shown
+    def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
+        self._is_interrupted = not isinstance(excinfo.value, pytest.Session.Interrupted)
 
-    def _leave_early(self) -> None:
+    def pytest_sessionfinish(self) -> None:
+        if self._expects_ranks and not self._config.getoption("collectonly"):
+            self._config.add_cleanup(self._leave)  # by then the failures have been shown
+
+    def _leave(self) -> None:
         sys.stdout.flush()
-        self._ranks.leave_early()
+        self._ranks.leave(self._is_interrupted)
 
     # Leaks.
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> _Wrapper:
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> _Wrapper:
         self._has_failed = False
         self._ledger.begin_test()
-        with self._undo:
+        mark = marks.simulation_of(item)
+        try:
             result = yield
+        finally:
+            if not (self._kept and mark and nextitem and marks.simulation_of(nextitem) is mark):
+                self._kept = False
+                self._undo.close()
         self._ranks.end_test()
         # pytest keeps a failed test's frames, and all that they hold.
         if not self._has_failed and (nbytes := self._ledger.leaked()):
@@ -135,8 +153,13 @@ class Run:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> _Wrapper:
-        with nullcontext() if fixturedef.scope == "function" else self._ledger.excusing(fixturedef):
+        if fixturedef.scope == "function":
             return (yield)
+        machine = _machine.overrides[-1] if _machine.overrides else None
+        with self._ledger.excusing(fixturedef):
+            result = yield
+        self._kept |= bool(machine and machine.binding)
+        return result
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
         self._ledger.release(fixturedef)

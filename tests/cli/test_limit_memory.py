@@ -23,6 +23,7 @@ def test_the_share_is_exported_for_each_library(cluster):
         "RANKMAP_DEVICE_BYTES": str(SHARE),
         "CUPY_GPU_MEMORY_LIMIT": str(SHARE),
         "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.421875",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.421875",
     }
     assert cluster.log("cuInit") == []
@@ -64,7 +65,15 @@ def test_on_the_cpu_and_on_several_gpus(cluster):
 def test_a_lower_cap_and_other_settings_are_kept(cluster, name, given, expected):
     found = exported(cluster.nvidia(1), **{name: given})
     assert found[name] == (expected or given).format("per_process_memory_fraction:0.421875")
-    assert len(found) == 4  # JAX refuses its two variables together
+    assert sum("MEM_FRACTION" in each for each in found) == 1  # JAX refuses its two together
+
+
+def test_a_lower_number_of_bytes_caps_the_libraries_too(cluster):
+    env = {"RANKMAP_DEVICE_BYTES": "1GiB", "XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
+    found = exported(cluster.nvidia(1), **env)
+    assert found["CUPY_GPU_MEMORY_LIMIT"] == str(GIB)
+    assert found["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.125000"
+    assert found["XLA_PYTHON_CLIENT_PREALLOCATE"] == "true"
 
 
 @pytest.mark.parametrize(
@@ -97,7 +106,10 @@ def test_a_torch_that_would_refuse_the_setting_does_not_get_it(cluster, version,
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("env", [{}, {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}])
+@pytest.mark.parametrize(
+    "env",
+    [{}, *({f"PYTORCH_{build}_ALLOC_CONF": "max_split_size_mb:512"} for build in ("CUDA", "HIP"))],
+)
 def test_real_torch_keeps_to_it(cluster, env):
     code = """
         import torch
