@@ -310,7 +310,7 @@ def visible_ordinal(machine: Machine, assignment: Assignment) -> int:
     if ordinal is None:
         visible = machine.visible_gpus()
         raise NoDeviceError(
-            f"GPU {gpu.physical_index} ({gpu.uuid}) is not among this process's "
+            f"GPU {gpu.number} ({gpu.uuid}) is not among this process's "
             f"{count(len(visible.gpus), 'GPU')} ({visible.origin}).\nPick one of visible_devices()."
         )
     return ordinal

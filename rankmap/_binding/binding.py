@@ -73,7 +73,7 @@ class Binding:
         if gpu and self._has_isolated and self._machine.has_started(gpu):
             remark = (
                 f"{_vendors.of(gpu.kind).labels.runtime} has started here with only GPU "
-                f"{gpu.physical_index} visible, so this process stays isolated. Restart it to use "
+                f"{gpu.number} visible, so this process stays isolated. Restart it to use "
                 "another GPU."
             )
             if isinstance(error, RankmapError):

@@ -193,7 +193,7 @@ class _Search:
         if gpu is None:
             return f"  The host, which is this rank's device, {room}."
         facts = [*filter(None, [offer.obstacle]), *self._holders(gpu)]
-        return f"  GPU {gpu.physical_index} {room}{': ' * bool(facts)}{'; '.join(facts)}."
+        return f"  GPU {gpu.number} {room}{': ' * bool(facts)}{'; '.join(facts)}."
 
     def _holders(self, gpu: Gpu) -> Iterator[str]:
         with suppress(MemoryQueryError):

@@ -86,13 +86,21 @@ def _table(screen: Screen, job: Sequence[Rank]) -> None:
     screen.table(header, map(_row, shown))
 
 
+def _gpus(group: Sequence[Rank]) -> str:
+    on_gpus = [each for each in group if each.gpu is not None]
+    if all(each.tile is None for each in on_gpus):
+        return ranges((each.gpu for each in on_gpus if each.gpu is not None), 2) or "-"
+    names = {f"{each.gpu}" if each.tile is None else f"{each.gpu}.{each.tile}" for each in on_gpus}
+    return ", ".join(sorted(names)) if len(names) <= 2 else count(len(names), "GPU")
+
+
 def _row(group: Sequence[Rank]) -> list[str]:
     """The peaks are those of the group's fullest rank."""
     hosts, states = {each.host for each in group}, {_state(each) for each in group}
     cells = [
         ranges((each.rank for each in group), 3),
         group[0].host[:24] if len(hosts) == 1 else count(len(hosts), "host"),
-        ranges((each.gpu for each in group if each.gpu is not None), 2) or "-",
+        _gpus(group),
     ]
     for tier in TIERS:
         worst = max(group, key=lambda each: (_fullness(each, tier), each.peak[tier] or 0))

@@ -43,7 +43,7 @@ class SpendableMachine(RecordedMachine):
             if cap is not None and (allowed := cap - self._held(accounts[:1])) < room:
                 room, limit = max(0, allowed), "is left under this rank's cap"
             if nbytes > room:
-                where = f"GPU {gpu.physical_index}" if gpu else "host"
+                where = f"GPU {gpu.number}" if gpu else "host"
                 raise MemoryError(
                     f"The simulated {where} is out of memory: tried to allocate {size(nbytes)} "
                     f"({nbytes:,} bytes), and {size(room)} {limit}."

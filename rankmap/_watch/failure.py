@@ -34,7 +34,7 @@ class Diagnosis(NamedTuple):
 
 
 def headline(error: BaseException, place: Place, rank: int, ranks: int, ran_out: bool) -> str:
-    gpus = [f"GPU {gpu.physical_index} ({gpu.name}, {gpu.uuid})" for gpu in place.gpus[:1]]
+    gpus = [f"GPU {gpu.number} ({gpu.name}, {gpu.uuid})" for gpu in place.gpus[:1]]
     if len(place.gpus) > 1:
         gpus.append(count(len(place.gpus) - 1, "other"))
     where = " and ".join(gpus) or ("no GPU" if place.mine else "an unknown GPU")
@@ -122,7 +122,7 @@ def _on_a_gpu(
     unused = f" ({size(usage.cached)} of it unused)" if usage.cached else ""
     rows = [("held", f"{size(held)}{known}{unused}"), ("its peak", f"{size(peak)}{doubt}")]
     if len(place.gpus) > 1:
-        rows.insert(0, ("on", f"GPU {gpu.physical_index}"))
+        rows.insert(0, ("on", f"GPU {gpu.number}"))
     share = share_of(look, place.sharers) or place.device
     if share is None or look.reading is None:
         return [*rows, ("its share", "unknown, since the GPU's memory can't be read")], {}
@@ -137,7 +137,7 @@ def _on_a_gpu(
     )
     rows.append(("likely cure", cure(case, MARGIN)))
     if place.forsaken:
-        rows.append(("", f"rankmap.bind would have put it on GPU {place.forsaken.physical_index}."))
+        rows.append(("", f"rankmap.bind would have put it on GPU {place.forsaken.number}."))
     return rows, {"device_peak": peak} if told is not None else {}
 
 

@@ -28,6 +28,9 @@ class Place(NamedTuple):
 
     def facts(self) -> dict[str, Any]:
         gpus = [{"uuid": g.uuid, "index": g.physical_index, "name": g.name} for g in self.gpus]
+        for entry, gpu in zip(gpus, self.gpus, strict=True):
+            if gpu.instance.isdecimal():
+                entry["tile"] = int(gpu.instance)
         return {"gpus": gpus, "share": {"device": self.device, "host": self.host}}
 
 

@@ -30,6 +30,7 @@ class Rank:
     host: str
     uuid: str | None
     gpu: int | None
+    tile: int | None
     started: float
     last_seen: float
     state: str  # "running", "finished", "failed", "killed", "ended" or "silent"
@@ -78,6 +79,7 @@ def of_rank(log: RankLog, now: float, keeps_series: bool) -> Rank:
         *log[:5],
         log.gpu("uuid", str),
         log.gpu("index", int),
+        log.gpu("tile", int),
         log.started,
         last_seen,
         state,

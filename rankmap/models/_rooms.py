@@ -49,7 +49,7 @@ def divide_gpus(
         look = partial(_room_on, machine, launch, assignment.gpu, absent, any_absent)
         room = tenants.steadily([assignment.gpu], partial(look, tenants, is_rival))
         rivals = [each for each in tenants.on([assignment.gpu.uuid]) if is_rival(each)]
-        skipped += (f"GPU {assignment.gpu.physical_index} has {each}" for each in rivals[:2])
+        skipped += (f"GPU {assignment.gpu.number} has {each}" for each in rivals[:2])
         if isinstance(room, str):
             skipped.append(f"{Device(assignment, machine.simulated)} was skipped, because {room}")
         elif not any(_has_all_the_memory_of(earlier, room) for earlier in usable):
