@@ -102,9 +102,14 @@ class Tenants:
         reading, holders, _ = self._machine.occupancy(gpu)
         for pid, nbytes in (holders or {}).items() if not (reading and reading.doubt) else ():
             spent[tokens.get(pid) or self._wrapper_above(pid)] += nbytes
-        for uuid in self._machine.vendor().counted_with(self._machine.node(), gpu):
-            for token, claim in highest.items():  # it may have spent them there
-                spent[token] = max(0, spent[token] - claim.levels.get(uuid, 0))
+        if beside := self._machine.vendor().counted_with(self._machine.node(), gpu):
+            for token, claim in highest.items():
+                # All that is in use on its other tiles may be its own, even beyond its claim.
+                others = (
+                    self._machine.occupancy(g).reading for g in beside if g.uuid in claim.levels
+                )
+                elsewhere = sum(each.used if each else spent[token] for each in others)
+                spent[token] = max(0, min(spent[token] - elsewhere, reading.used if reading else 0))
         above = {token: self._wrapper_above(claim.pid) for token, claim in highest.items()}
         for token, claim in highest.items():
             spent[above[token]] += max(claim.levels[gpu.uuid], spent[token])

@@ -45,6 +45,7 @@ class Node(NamedTuple):
     fault: str = ""  # why a driver that is installed can't be used
     kind: str = ""  # the vendor whose driver is installed
     release: int = 0  # that driver's major version, where it matters and is known
+    tiles_are_devices: bool | None = None  # by default, where the driver had to be asked
 
 
 class Labels(NamedTuple):
@@ -63,6 +64,7 @@ class Labels(NamedTuple):
     mpi_queries: tuple[str, ...] = ()  # the functions by which an MPI says that it knows the GPUs
     hiding: str = ""  # the value of `mask` that hides every GPU
     collectives: str = "nccl"  # torch's backend for its GPUs
+    mixes_integrated: bool = True  # whether an integrated GPU is visible beside a card
 
     @property
     def hide_all(self) -> str:
@@ -80,7 +82,7 @@ class Signs(NamedTuple):
     display_chips: tuple[int, ...] = ()  # the PCI ids of its chips that compute nothing
     name_key: str = "GPUModel"
     size_keys: tuple[str, ...] = ()  # besides those of OpenCL's form, and the VRAM's
-    device_file: str = ""  # exists where its kernel driver has a GPU
+    device_file: str = ""  # exists where its kernel driver is loaded
     # For a vendor whose cards have tiles: how many, by PCI id. Its other chips count only if hwloc
     # lists a device of the tool's in them.
     tiles: Mapping[int, int] = {}

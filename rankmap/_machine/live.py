@@ -38,6 +38,7 @@ class LiveMachine(Machine):
     def __init__(self) -> None:
         super().__init__(os.environ)
         self._node: Node | None = None
+        self._others: Node | None = None  # a survey without the last vendor
 
     def node(self) -> Node:
         if self._node is None:
@@ -55,10 +56,21 @@ class LiveMachine(Machine):
         return _vendors.of(node.kind).order(node, env)
 
     def visible_gpus(self) -> VisibleGpus:
-        if self._node is None and (hidden := _vendors.hidden_from_all(self.env)):
+        if self._node is None and (hidden := self._hidden()):
             return hidden
         node = self.node()
         return _vendors.of(node.kind).visible_gpus(node, self.env)
+
+    def _hidden(self) -> VisibleGpus | None:
+        """A driver whose GPUs are hidden isn't asked, since hiding is the way round a hung one."""
+        if hidden := _vendors.hidden_from_all(self.env):
+            return hidden
+        if hidden := _vendors.hidden_from_the_last(self.env):
+            self._others = self._others or _vendors.survey(without=_vendors.VENDORS[-1:])
+            if self._others.gpus and not self._others.fault:
+                self._node = self._others
+            return None if self._others.gpus or self._others.fault else hidden
+        return None
 
     def memory(self, gpu: Gpu) -> Reading | None:
         return _vendors.of(gpu.kind).memory(self.node(), gpu)

@@ -83,6 +83,8 @@ def _to_document(recording: Recording) -> dict[str, Any]:
     for entry in document["gpus"]:
         if capability := recording.capabilities.get(entry["physical_index"]):
             entry["capability"] = dict(zip(("major", "minor"), capability, strict=True))
+    if node.tiles_are_devices is not None:
+        document["tiles_are_devices"] = node.tiles_are_devices
     if recording.has_unsized_host:
         document["unsized_host"] = True
     if recording.topology:
@@ -138,9 +140,10 @@ def from_document(value: Any) -> Recording:
     if len({gpu.uuid for gpu in gpus}) < len(gpus) or len(set(order)) < len(order):
         raise ValueError("a GPU appears twice, in gpus or in order")
     lost = tuple(index.number() for index in document["lost"].items(MAX_GPUS))
-    disk = document["disk"]
+    node = _node(gpus, document["driver"].text(), lost, document["fault"].text())
+    disk, flat = document["disk"], document.get("tiles_are_devices", None)
     return Recording(
-        _node(gpus, document["driver"].text(), lost, document["fault"].text()),
+        node if flat.value is None else node._replace(tiles_are_devices=flat.flag()),
         order,
         tuple(
             None if entry["memory"].value is None else entry["memory"].reading("", "simulated")

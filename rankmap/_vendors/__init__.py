@@ -1,7 +1,6 @@
 """The makers of GPUs. Each is one folder behind `Vendor`, and one line in `VENDORS`."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rankmap._core.records import Node, VisibleGpus
 from rankmap._vendors.amd import Amd
@@ -25,13 +24,14 @@ def of(kind: str) -> Vendor:
     return VENDORS[0]
 
 
-def survey() -> Node:
+def survey(without: Sequence[Vendor] = ()) -> Node:
     """This machine's GPUs. No vendor's runtime is started in this process."""
-    for vendor in VENDORS:
+    vendors = [vendor for vendor in VENDORS if vendor not in without]
+    for vendor in vendors:
         if node := vendor.survey():
             return node
     found = Node()
-    for vendor in VENDORS:
+    for vendor in vendors:
         node = None if found.gpus else vendor.last_resort()
         # An integrated GPU must not hide that the driver of the real card is broken.
         if node and (not found.fault or not all(gpu.integrated for gpu in node.gpus)):
@@ -41,21 +41,31 @@ def survey() -> Node:
 
 def possible() -> list[Vendor]:
     """The vendors that this machine may turn out to be for. No driver is asked."""
-    found = []
+    found: list[Vendor] = []
     for vendor in VENDORS:
-        found += [vendor] if vendor.may_be_here() else []
-        if vendor.signs.device_file and os.path.exists(vendor.signs.device_file):
-            break
+        if vendor.may_be_here():
+            if found and found[-1].is_surely_here():
+                break
+            found.append(vendor)
     return found
 
 
 def hidden_from_all(env: Mapping[str, str]) -> VisibleGpus | None:
-    """The answer where one setting hides all that may be here, so that no driver need be asked."""
+    """The answer where the settings hide all that may be here, so that no driver need be asked."""
     hiding = [mask for mask in VENDORS[0].masks(env) if mask.hides_all]
     if not hiding:
         return None
     for vendor in possible():
-        hides = any(m.hides_all and m.variable == hiding[0].variable for m in vendor.masks(env))
+        variables = hiding[0].variable, vendor.labels.mask
+        hides = any(m.hides_all and m.variable in variables for m in vendor.masks(env))
         if not hides or vendor.has_started():
             return None
     return hiding[0].nothing_visible()
+
+
+def hidden_from_the_last(env: Mapping[str, str]) -> VisibleGpus | None:
+    """The answer where the last vendor's GPUs are hidden, if the others turn out to have none."""
+    last = VENDORS[-1]
+    hiding = [mask for mask in last.masks(env) if mask.hides_all]
+    is_hidden = hiding and last.may_be_here() and not last.has_started()
+    return hiding[0].nothing_visible() if is_hidden else None

@@ -1,5 +1,6 @@
 """What rankmap needs from a vendor. Only `make_current` may start the vendor's runtime."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -53,8 +54,8 @@ class Vendor(ABC):
         """The node's other GPUs that this one is made of. It spreads each block over them all."""
         return ()
 
-    def counted_with(self, node: Node, gpu: Gpu) -> Sequence[str]:
-        """By UUID, the other GPUs whose bytes `holders` can't tell from this one's."""
+    def counted_with(self, node: Node, gpu: Gpu) -> Sequence[Gpu]:
+        """The other GPUs whose bytes `holders` can't tell from this one's."""
         return ()
 
     def counts_by_bus(self, env: Mapping[str, str]) -> bool:
@@ -82,6 +83,10 @@ class Vendor(ABC):
     def may_be_here(self) -> bool:
         """False only if it is plain, without asking a driver, that a survey would find nothing."""
         return True
+
+    def is_surely_here(self) -> bool:
+        """Whether files show that it has a GPU. This default suits a survey that reads files."""
+        return os.path.exists(self.signs.device_file) and self.survey() is not None
 
     @abstractmethod
     def survey(self) -> Node | None:
@@ -173,9 +178,11 @@ class Vendor(ABC):
 
 
 def joined(key: str, parts: Sequence[Reading], source: str) -> Reading:
-    """The memory of a GPU, from that of its parts."""
+    """The memory of a GPU, from that of its parts, over which it spreads each block evenly."""
     figures = ((part.total, part.free, part.used) for part in parts)
     total, free, used = (sum(each) for each in zip(*figures, strict=True))
+    if (room := len(parts) * min(part.free for part in parts)) < free:
+        free, source = room, f"{source}; free is {len(parts)} x the fullest tile's"
     doubt = max(part.doubt for part in parts)
     return Reading(key, total, free, used, source, parts[0].kind, doubt=doubt).read_from(source)
 

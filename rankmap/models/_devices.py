@@ -94,7 +94,7 @@ def _refuse_anothers(word: str, prefix: str) -> None:
     machine = _machine.current()
     if all(vendor.labels.device_prefix == prefix for vendor in machine.possible_vendors()):
         return
-    if machine.node().gpus and (own := machine.vendor().labels.device_prefix) != prefix:
+    if machine.visible_gpus().gpus and (own := machine.vendor().labels.device_prefix) != prefix:
         raise ValueError(
             f"{word[:80]!r} is not a device here, where the GPUs go by {own!r}.\n"
             f'Use "{own}", "{own}:0", or an ordinal.'

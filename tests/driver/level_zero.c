@@ -3,6 +3,7 @@
  * bus. `speed` holds the PCI device id, and `unified` marks an integrated GPU.
  *
  * The loader's package has no headers, so fields are placed by their offsets on x86-64 and Arm64.
+ * Options make it one of the other drivers that the specification allows.
  * With OLD_LOADER this is instead a loader and a driver in one, from before zesInit. */
 #include "machine.h"
 
@@ -39,10 +40,11 @@ static int hand_out(uint32_t *count, void **handles, void *items, int length, si
     return 0;
 }
 
-/* It is made of the PCI address, so it is the same on every node. */
+/* Unless it is a serial number, it is made of the PCI address, and so is the same on every node. */
 static void write_uuid(void *uuid, Card *card, int part) {
     Gpu *gpu = &gpus[card->first];
     unsigned char bytes[16] = {0x86, 0x80, gpu->speed, gpu->speed >> 8, 0x2f, [8] = gpu->bus, [15] = part};
+    if (atoi(option("serial_uuids", "0"))) bytes[0] = 0x11;
     memcpy(uuid, bytes, 16);
 }
 
@@ -93,12 +95,16 @@ int zeInit(int flags) {
     if (has_run++) return device_count ? 0 : UNINITIALIZED;
     discover();
     note("zeInit", -1);
+    OPTIONAL("zeInit");
     if (!card_count) return UNINITIALIZED;
     is_legacy = !sysman_pid && atoi(getenv("ZES_ENABLE_SYSMAN") ?: "0");
     const char *hierarchy = getenv("ZE_FLAT_DEVICE_HIERARCHY") ?: "";
-    int is_combined = !strcmp(hierarchy, "COMBINED"), is_pvc = gpus[0].speed >> 4 == 0xbd;
+    int is_combined = !strcmp(hierarchy, "COMBINED"), is_pvc = gpus[0].speed >> 4 == 0xbd || atoi(option("flat_by_default", "0"));
     int is_flat = is_combined || !strcmp(hierarchy, "FLAT") || (is_pvc && strcmp(hierarchy, "COMPOSITE"));
-    for (int i = 0; i < card_count; i++) sorted[i] = &cards[i];
+    int kept = 0;
+    for (int i = 0; i < card_count; i++)
+        if (!gpus[cards[i].first].lost || atoi(option("core_lists_lost", "0"))) sorted[kept++] = &cards[i];
+    card_count = kept;
     qsort(sorted, card_count, sizeof *sorted, compare);
     unsigned enabled[MAX_GPUS] = {0};
     if (*mask && strcmp(mask, "default")) apply_mask(enabled, is_flat);
@@ -126,6 +132,20 @@ static int device_properties(Device *device, void *properties) {
     return 0;
 }
 
+/* Only their number is ever asked for. */
+static int sub_devices(Device *device, uint32_t *count, void **handles) {
+    int tiles = __builtin_popcount(device->tiles);
+    return *count = tiles > 1 ? tiles : 0, 0;
+}
+
+static int memory_properties(Device *device, uint32_t *count, void *properties) {
+    *count = 1;
+    if (!properties) return 0;
+    NEED(properties, 0x7);
+    AT(uint64_t, properties, 32) = gpus[device->card->first].total * __builtin_popcount(device->tiles);
+    return 0;
+}
+
 /* A device of several tiles spreads each allocation evenly over them. */
 static int allocate(void *context, void *description, size_t size, size_t alignment, Device *device, void **block) {
     for (int tile = 0; tile < device->card->tiles; tile++)
@@ -150,17 +170,20 @@ int zesInit(int flags) {
 
 int zesDriverGet(uint32_t *count, void **handles) { return sysman_pid ? hand_out(count, handles, driver + 8, 1, 0) : UNINITIALIZED; }
 int zesDeviceGet(void *_, uint32_t *count, void **handles) {
-    return strtol(option("list_error", "0"), 0, 0) ?: hand_out(count, handles, sysman_devices, card_count, sizeof(Device));
+    int listed = atoi(option("sysman_lists_none", "0")) ? 0 : card_count;
+    return strtol(option("list_error", "0"), 0, 0) ?: hand_out(count, handles, sysman_devices, listed, sizeof(Device));
 }
 #endif
 
 int zesDeviceGetProperties(Device *device, void *properties) {
+    OPTIONAL("device_properties");
     if (!sysman_pid && !is_legacy) return UNINITIALIZED;
     NEED(properties, 0x1);
     if (gpus[device->card->first].lost) return LOST;
-    describe(&AT(char, properties, 16), device);
     AT(int, properties, 384) = device->card->tiles > 1 ? device->card->tiles : 0;
     for (int field = 0; field < 6; field++) strncpy(&AT(char, properties, 388 + 64 * field), "unknown", 64);
+    if (atoi(option("only_model_name", "0"))) strcpy(&AT(char, properties, 580), gpus[device->card->first].name);
+    else describe(&AT(char, properties, 16), device);
     strcpy(&AT(char, properties, 708), option("driver", "I915_25.2.29"));
     for (void *next = AT(void *, properties, 8); next; next = AT(void *, next, 8))
         if (AT(int, next, 0) == 0x2d) {
@@ -234,7 +257,7 @@ int zesDeviceProcessesGetState(Device *device, uint32_t *count, char *states) {
 #define TABLE(name, ...) int name##ProcAddrTable(int version, void **t) { __VA_ARGS__; return 0; }
 TABLE(zeGetGlobal, t[0] = zeInit)
 TABLE(zeGetDriver, t[0] = zeDriverGet, t[2] = no_properties, t[4] = no_extensions)
-TABLE(zeGetDevice, t[0] = zeDeviceGet, t[2] = device_properties)
+TABLE(zeGetDevice, t[0] = zeDeviceGet, t[1] = sub_devices, t[2] = device_properties, t[6] = memory_properties)
 TABLE(zeGetContext, t[0] = create_context)
 TABLE(zeGetMem, t[1] = allocate)
 TABLE(zesGetGlobal, t[0] = zesInit)

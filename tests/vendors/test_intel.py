@@ -89,7 +89,7 @@ def test_masks_are_read_as_the_driver_reads_them(cluster, cards, env):
             try:
                 devices = rankmap.visible_devices()
             except rankmap.NoDeviceError as error:
-                assert os.environ["{MASK}"] in str(error)
+                assert os.environ["{MASK}"] in str(error) or "with no mask" in str(error)
                 return []
             return [[int(d.pci_bus_id[9:11], 16), rankmap.memory(d).used >> 20] for d in devices]
 
@@ -106,6 +106,8 @@ def test_masks_are_read_as_the_driver_reads_them(cluster, cards, env):
     assert len(answers[0][2]) >= len(cards)
     for mask, own, theirs in answers:
         own = [[bus, 1 if bus == IRIS.bus else tiles] for bus, tiles in own]
+        if discrete := [each for each in theirs if each[0] != IRIS.bus]:
+            theirs = [] if theirs[0][0] == IRIS.bus else discrete
         assert (mask, own) == (mask, theirs)
 
 
@@ -150,12 +152,70 @@ def test_memory_is_read_afresh_for_a_tile_and_for_a_card(cluster):
     """
     cluster.intel(IntelCard(used=(GIB, 3 * GIB)))
     assert cluster.python(code) == [64 * GIB, GIB, 3 * GIB, "Level Zero Sysman"]
-    assert cluster.python(code, **COMPOSITE) == [128 * GIB, 4 * GIB, 6 * GIB, "Level Zero Sysman"]
+    assert cluster.python(code, **COMPOSITE)[:3] == [128 * GIB, 4 * GIB, 6 * GIB]
+
+
+def test_all_of_a_cards_free_memory_can_be_allocated(cluster):
+    code = f"""
+        {CORE.strip()}
+        memory = rankmap.memory()
+        report([memory.free, memory.used, level_zero.allocate(0, memory.free), memory.source])
+    """
+    *facts, source = cluster.intel(IntelCard(used=(GIB, 60 * GIB)), withheld_mib=0).python(
+        code, **COMPOSITE
+    )
+    assert facts == [8 * GIB, 61 * GIB, True]
+    assert "2 x the fullest tile's" in source
 
 
 def test_an_integrated_gpu_is_unified(cluster):
     code = "report([rankmap.memory().free, rankmap.nbytes_avail_mapper().unified])"
-    assert cluster.intel(IRIS).python(code) == [64 * GIB, True]
+    assert cluster.intel(IRIS).python(code, **{MASK: "0"}) == [64 * GIB, True]
+
+
+def on_the_bus(address, kind="0x030000"):
+    folder = f"/sys/bus/pci/devices/0000:{address}.0"
+    return {f"{folder}/vendor": "0x8086\n", f"{folder}/class": f"{kind}\n"}
+
+
+def test_an_integrated_gpu_is_used_only_if_it_is_named(cluster):
+    unnamed = [{}, {MASK: ""}, {MASK: "7"}, {MASK: "x"}]
+    unnamed += [{SELECTOR: value} for value in ("opencl:gpu", "!*:cpu", "gpu")]
+    named = [{MASK: "0"}, {SELECTOR: "level_zero:gpu"}, {SELECTOR: "*:0"}]
+    assert under_each(cluster.intel(IRIS), unnamed + named) == [""] * 7 + ["0"] * 3
+
+
+@pytest.mark.torch
+def test_a_laptop_stays_on_the_cpu(cluster):
+    code = """
+        import torch, rankmap.models
+        device = rankmap.bind()
+        assert rankmap.models.parse_devices("auto") == (device,)
+        report([device.kind, device.reason, failure(rankmap.models.parse_devices, "cuda")])
+    """
+    kind, reason, for_cuda = cluster.intel(IRIS).python(code)
+    assert kind == "cpu"
+    assert f"{MASK}=0" in reason
+    assert "xpu" not in for_cuda
+
+
+def test_a_laptops_broken_driver_matters_only_if_it_is_wanted(cluster):
+    cluster.intel(replace(IRIS, lost=True)).files(on_the_bus("00:02"))
+    assert cluster.python(SEE) == []
+    assert "unusable" in under_each(cluster, [{MASK: "0"}])[0]
+
+
+def test_an_integrated_gpu_does_not_hide_a_lost_card(cluster):
+    assert "has lost" in under_each(cluster.intel(IRIS, replace(ARC, lost=True)), [{}])[0]
+
+
+def test_an_integrated_gpu_beside_a_card(cluster):
+    by_bus = {"ZE_ENABLE_PCI_ID_DEVICE_ORDER": "1"}
+    settings = [{}, {MASK: "0,1"}, {MASK: "1"}, by_bus | {MASK: "1"}, by_bus]
+    *answers, refusal = under_each(cluster.intel(IRIS, ARC), settings)
+    assert answers == ["0", "0", "1", "0"]
+    assert f"{MASK}=1" in refusal
+    assert codes(cluster.report(ranks=2)[1]) == {"shared-gpu"}
 
 
 @pytest.mark.parametrize(
@@ -191,17 +251,19 @@ def test_a_claim_on_a_card_counts_on_its_tiles_and_the_reverse(cluster, masks, g
     assert gibs - 3 < cluster.intel(1).python(code, **COMPOSITE) <= gibs
 
 
-def test_what_is_spent_on_one_tile_is_not_spent_on_the_other(cluster):
+@pytest.mark.parametrize(("spent", "foreign"), [(20, 30), (40, 0), (40, 30)])
+def test_what_is_spent_on_one_tile_is_not_spent_on_the_other(cluster, spent, foreign):
     code = f"""
         import subprocess
         {CORE.strip()}
         rankmap.bind(gpus=2, need="20GiB")
-        assert level_zero.allocate(0, 20 * GIB)
+        assert level_zero.allocate(0, {spent} * GIB)
         ask = "import rankmap; print(rankmap.nbytes_avail_mapper()['device'])"
         env = os.environ | {{"{MASK}": "1"}}
         report(int(subprocess.check_output([sys.executable, "-c", ask], env=env)) / GIB)
     """
-    assert 11 < cluster.intel(IntelCard(used=(MIB, 30 * GIB))).python(code) <= 14
+    offered = cluster.intel(IntelCard(used=(MIB, MIB + foreign * GIB))).python(code)
+    assert 41 < offered + foreign <= 44
 
 
 def test_like_uuids_on_two_nodes_are_not_one_gpu(cluster):
@@ -327,24 +389,45 @@ def test_isolating_once_the_driver_is_loaded_is_refused(cluster, start):
 
 @pytest.mark.torch
 def test_bind_with_torch(cluster):
-    code = f"""
+    code = """
         import torch
         from tests.driver import torch_xpu
         device = rankmap.bind(comm, limit_memory=True)
-        assert rankmap.models.parse_devices(["xpu", f"xpu:{{rank % 2}}"]) == (device,)
+        assert rankmap.models.parse_devices(["xpu", f"xpu:{rank % 2}"]) == (device,)
         torch_xpu.reserved[device.ordinal] = GIB
         cap = torch.xpu.get_per_process_memory_fraction() * torch_xpu.TOTAL / GIB
         facts = [str(device.to_torch()), torch.xpu.current_device(), rankmap.memory().cached]
         assert rankmap.init_torch_distributed(comm) == device
-        os.environ["{MASK}"] = "1"
-        late = failure(rankmap.bind, device=rankmap.visible_devices()[0])
-        assert rank == 1 or "torch's device 0 has UUID" in late, late
         report([*facts, round(cap), torch.distributed.get_backend()])
     """
     assert cluster.intel(1).job(3, code) == [
         [f"xpu:{ordinal}", ordinal, GIB, cap, "gloo"]
         for ordinal, cap in [(0, 31), (1, 61), (0, 31)]
     ]
+
+
+def test_the_mask_that_the_driver_was_loaded_with_stands(cluster):
+    code = f"""
+        {CORE.strip()}
+        rankmap.visible_devices()
+        os.environ["{MASK}"] = "1,2"
+        level_zero.devices()
+        rankmap.visible_devices()
+        os.environ["{MASK}"] = "3"
+        {SEE}
+    """
+    assert cluster.intel(2).python(code) == ["0.1", "1.0"]
+
+
+@pytest.mark.torch
+def test_torch_that_started_under_another_mask(cluster):
+    code = f"""
+        from tests.driver import torch_xpu, level_zero
+        level_zero.devices()
+        os.environ["{MASK}"] = "1"
+        report(failure(rankmap.bind))
+    """
+    assert "torch's device 0 has UUID" in cluster.intel(1).python(code)
 
 
 @pytest.mark.torch
@@ -384,7 +467,9 @@ def test_watch_logs_a_tile(cluster):
         report(rankmap.physical_device().uuid)
     """
     uuid = cluster.intel(1).python(code)
-    (rank,) = cluster.logs()[0]["ranks"]
+    document, screen = cluster.logs()
+    (rank,) = document["ranks"]
+    assert screen.splitlines()[3].split()[2] == "0.0"
     assert (rank["uuid"], rank["peak"]["device"]) == (uuid, 3 * GIB)
 
 
@@ -396,6 +481,59 @@ def test_a_driver_that_lacks_some_calls(cluster, calls):
     )
     assert cluster.python(code) == [*[["05", 32 * MIB]] * 2, ["09", GIB], ["09", 2 * GIB]]
     assert cluster.report()[0] == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sysman_lists_none": 1},
+        {"list_error": 0x78000003},
+        {"list_error": 0x70010000},
+        {"unsupported": "device_properties"},
+        {"unsupported": "pci", "serial_uuids": 1},
+        {"core_lists_lost": 1},
+        {"only_model_name": 1},
+    ],
+    ids=str,
+)
+def test_the_core_api_settles_what_sysman_does_not(cluster, options):
+    code = """
+        devices = rankmap.visible_devices()
+        report([[each.name, rankmap.memory(each).used >> 30] for each in devices])
+    """
+    first = IntelCard(used=(GIB, 2 * GIB), bus=5, lost="core_lists_lost" in options)
+    cluster.intel(IntelCard(used=(3 * GIB, 4 * GIB), bus=9), first, **options)
+    assert cluster.python(code) == [[first.name, used] for used in (1, 2, 3, 4)]
+
+
+def test_an_order_that_nothing_gives_is_refused(cluster):
+    cluster.intel(2, unsupported="pci,zeInit", serial_uuids=1)
+    assert "order" in under_each(cluster, [{}])[0]
+
+
+def test_a_driver_with_no_sysman(cluster):
+    code = """
+        memory = rankmap.memory()
+        assert rankmap.nbytes_avail_mapper()["device"] > 0
+        report([len(rankmap.visible_devices()), memory.total, "may be false" in memory.source])
+    """
+    none = "zesInit,device_properties,pci,modules,processes"
+    assert cluster.intel(1, unsupported=none).python(code) == [2, 64 * GIB, True]
+    assert cluster.intel(IRIS, unsupported=none).python(SEE) == []
+    assert cluster.python(SEE, **{MASK: "0"}) == ["0"]
+
+
+@pytest.mark.parametrize(
+    ("is_flat", "hierarchy", "names"), [(1, "FLAT", "0.0 0.1 1.0 1.1"), (0, "COMPOSITE", "0 1")]
+)
+def test_an_unknown_cards_default_hierarchy(cluster, is_flat, hierarchy, names):
+    cluster.intel(*[IntelCard(model=0x1234)] * 2, flat_by_default=is_flat)
+    assert under_each(cluster, [{}]) == [names]
+    line = cluster.command("rankmap", "exec", "--dry-run", "true").stdout
+    assert f"{HIERARCHY}={hierarchy}" in line
+    cluster.check("--record", "node.json")
+    cluster.env["RANKMAP_SIMULATE"] = str(cluster.folder / "node.json")
+    assert under_each(cluster, [{}]) == [names]
 
 
 def test_a_loader_from_before_zesinit(cluster):
@@ -411,7 +549,9 @@ def test_a_loader_with_no_driver_or_no_gpu(cluster):
 
 
 def test_a_driver_that_fails(cluster):
-    error = cluster.intel(1, list_error=0x70010000).python("report(failure(rankmap.memory))")
+    error = cluster.intel(1, list_error=0x70010000, unsupported="zeInit").python(
+        "report(failure(rankmap.memory))"
+    )
     assert "unusable: zesDeviceGet gave ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS" in error
     assert f'{MASK}="-1"' in error
     assert cluster.python(SEE, **{MASK: "-1"}) == []
@@ -432,6 +572,67 @@ def test_a_driver_that_hangs(cluster):
     assert ["no answer in 0.5 s" in error for error in errors] == [True, True]
     assert len(cluster.log("zesInit")) == 1
     assert has_ended(cluster.log("zesInit")[0][0])
+
+
+@pytest.mark.parametrize(
+    "env", [{MASK: "-1"}, {MASK: "-1", "CUDA_VISIBLE_DEVICES": ""}, {SELECTOR: "*:cpu"}], ids=str
+)
+def test_hidden_gpus_are_not_asked_for(cluster, env):
+    code = f"""
+        rankmap.memory(), rankmap.nbytes_avail_mapper()
+        assert rankmap.bind().kind == "cpu" and not os.path.getsize("node/log")
+        os.environ.pop("{MASK}", None), os.environ.pop("{SELECTOR}", None)
+        {SEE}
+    """
+    assert cluster.intel(1).python(code, **env) == ["0.0", "0.1"]
+    (cluster.folder / "node/log").write_text("")
+    assert cluster.report(env=env)[0] == 0
+    assert cluster.log("zesInit") == []
+
+
+@pytest.mark.parametrize("path", ["/dev/kfd", "/dev/nvidiactl"])
+def test_another_vendors_device_file_with_no_gpu(cluster, path):
+    cluster.intel(1).files({path: ""})
+    assert (
+        f"{MASK}=-1" in cluster.command("rankmap", "exec", "--gpus=0", "--dry-run", "true").stdout
+    )
+    assert cluster.python(SEE, CUDA_VISIBLE_DEVICES="") == ["0.0", "0.1"]
+
+
+@pytest.mark.parametrize("seconds", [0, 60])
+def test_a_default_timeout_for_sockets(cluster, seconds):
+    code = f"""
+        import socket, time
+        socket.setdefaulttimeout({seconds})
+        rankmap.memory()
+        time.sleep(0.1)
+        report(rankmap.memory().total)
+    """
+    assert cluster.intel(1).python(code) == 64 * GIB
+    assert len(cluster.log("zesInit")) == 1
+
+
+@pytest.mark.parametrize("then", ["rankmap.memory()", "os.wait() if os.fork() else leave()"])
+def test_a_program_that_closes_every_descriptor(cluster, then):
+    code = f"""
+        def write():
+            return [os.write(each, b"x") for each in own]
+        def leave():
+            write(), os._exit(0)
+        rankmap.memory()
+        os.closerange(3, 100)
+        own = [os.open("x", os.O_WRONLY | os.O_CREAT | os.O_APPEND) for _ in range(20)]
+        {then}
+        report([len(write()), os.path.getsize("x")])
+    """
+    assert cluster.intel(1).python(code) == [20, 40 if "fork" in then else 20]
+
+
+def test_a_frozen_program(cluster):
+    code = "sys.frozen = True; report(failure(rankmap.memory))"
+    assert cluster.intel().files(on_the_bus("00:1f", "0x060100")).python(code) == "no error"
+    assert cluster.intel(IRIS).files(on_the_bus("00:02")).python(code) == "no error"
+    assert "has no Python" in cluster.intel(1).files(on_the_bus("18:00", "0x038000")).python(code)
 
 
 def has_ended(pid):
@@ -468,7 +669,8 @@ def test_the_helper_through_threads_a_fork_and_its_own_death(cluster):
 
 @pytest.mark.parametrize("libraries_there", [("nvml", "cuda"), ("cuda",)])
 def test_an_nvidia_node_never_asks_intels_driver(cluster, libraries_there):
-    cluster.nvidia(1, libraries=libraries_there).with_level_zero().files({"/dev/nvidiactl": ""})
+    cluster.nvidia(1, libraries=libraries_there).with_level_zero()
+    cluster.files({"/dev/nvidiactl": "", "/dev/nvidia3": ""})
     code = "report(rankmap.physical_device().kind)"
     assert cluster.python(code, **{MASK: "-1"}) == "cuda"
     assert cluster.python(code, CUDA_VISIBLE_DEVICES="") == "cpu"

@@ -1,5 +1,6 @@
 """Intel: Level Zero's Sysman for every query, asked in a helper process."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -39,6 +40,7 @@ class Intel(Vendor):
         name_prefix="Intel(R) ",
         mpi_queries=("MPIX_Query_ze_support",),
         collectives="xccl",
+        mixes_integrated=False,
     )
     signs = Signs(
         0x8086,
@@ -54,6 +56,7 @@ class Intel(Vendor):
 
     def __init__(self) -> None:
         self._has_gpus = False
+        self._already_read: dict[str, str] = {}
 
     @cached_property
     def _cards(self) -> "Cards":
@@ -62,6 +65,8 @@ class Intel(Vendor):
         return Cards()
 
     def masks(self, env: Mapping[str, str]) -> list[Mask]:
+        if not env.get(settings.MASK) and not env.get(settings.SELECTOR):
+            return []
         from rankmap._vendors.intel import visibility
 
         return visibility.masks(env)
@@ -93,9 +98,9 @@ class Intel(Vendor):
     def parts(self, node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
         return tiles.of(node, gpu)
 
-    def counted_with(self, node: Node, gpu: Gpu) -> list[str]:
-        beside = (tile.uuid for tile in node.gpus if gpu.parent and tile.parent == gpu.parent)
-        return [uuid for uuid in beside if uuid != gpu.uuid]
+    def counted_with(self, node: Node, gpu: Gpu) -> list[Gpu]:
+        beside = (tile for tile in node.gpus if gpu.parent and tile.parent == gpu.parent)
+        return [tile for tile in beside if tile.uuid != gpu.uuid]
 
     def may_be_here(self) -> bool:
         from rankmap._vendors.intel import loader
@@ -109,7 +114,28 @@ class Intel(Vendor):
     def last_resort(self) -> Node | None:
         node = self._cards.survey() if self.may_be_here() else None
         self._has_gpus = bool(node and node.gpus)
-        return node
+        return None if node and node.fault and self._has_none_to_use() else node
+
+    def _has_none_to_use(self) -> bool:
+        """Whether the PCI bus shows that a working driver would leave this process on the CPU."""
+        from rankmap._vendors.intel import helper, loader, visibility
+
+        addresses = loader.gpus_on_the_bus()
+        if addresses == [self.signs.integrated_at]:
+            return not visibility.names_gpus(os.environ)
+        # A driver that fails may have a GPU that is on no bus, as under WSL2.
+        return not addresses and not helper.can_start()
+
+    def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
+        from rankmap._vendors.intel import loader
+
+        # Each is read once, so a later edit must not change our answer. The driver reads the
+        # first two as it is loaded, and the others may be read as late as torch's start.
+        names = [settings.MASK, settings.BUS_ORDER] if self.has_started() else []
+        names += [settings.HIERARCHY, settings.SELECTOR] if loader.is_in_use_by_torch() else []
+        for name in names:
+            self._already_read.setdefault(name, env.get(name, ""))
+        return super().visible_gpus(node, {**env, **self._already_read} if names else env)
 
     def quiet_survey(self) -> Node | None:
         return self.last_resort()

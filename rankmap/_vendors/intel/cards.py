@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, Node, Reading
@@ -10,48 +10,90 @@ from rankmap._core.text import gpu_on_host, plain
 from rankmap._vendors.base import joined
 from rankmap._vendors.intel import tiles
 from rankmap._vendors.intel.helper import Helper, SysmanError
+from rankmap._vendors.intel.settings import HIERARCHY, LEGACY_SYSMAN
 
 KIND = "xpu"
 _SOURCE = "Level Zero Sysman"
 # The kernel itself always holds a little, so a count of nothing is no count.
 _DOUBT = "the kernel calls all memory free, as i915 does without CAP_PERFMON"
+_NO_SYSMAN = "this driver has no Sysman, and the core API gives only the size"
 _BY_ADDRESS = struct.Struct("<H4xHBBB5x")  # the UUID of a GPU that has no serial number to give
+_Card = dict[str, Any]  # as sysman.py describes it, with the helper that did
+
+
+class _Listing(NamedTuple):
+    """One helper's answer."""
+
+    found: list[_Card]
+    lost: tuple[int, ...] = ()
+    fault: str = ""
+    is_core: bool = False
+
+    @property
+    def settles_the_numbers(self) -> bool:
+        """Whether the core API's devices, and their order, follow from it."""
+        has_order = len(self.found) == 1 or all(card["address"] for card in self.found)
+        return not self.fault and (self.is_core or (bool(self.found) and has_order))
 
 
 class Cards:
     def __init__(self) -> None:
-        self._helper = Helper()
-        self._places: dict[str, int] = {}  # in Sysman's list, by UUID
+        # The core API starts slowly, and may not share a process with zesInit's Sysman.
+        self._sysman = Helper({})
+        self._core = Helper({LEGACY_SYSMAN: "1", HIERARCHY: "COMPOSITE"})
+        self._core_by_default = Helper({LEGACY_SYSMAN: "1"})
+        self._cards: dict[str, _Card] = {}  # by UUID
 
     def survey(self) -> Node | None:
-        try:
-            listed = self._helper.ask("cards")
-        except SysmanError as error:
-            listed = [{"fault": str(error)}]
-        lost = [card for card in listed if "fault" in card]
-        found = [card | {"address": _address(card)} for card in listed if "fault" not in card]
+        found, lost, fault, _ = self._listing()
+        for helper in (self._sysman, self._core):
+            if all(card["helper"] is not helper for card in found):
+                helper.dismiss()
         if not found:
-            self._helper.dismiss()
-            return Node(fault=plain(lost[0]["fault"]), kind=KIND) if lost else None
-        # Intel's current and legacy drivers may both list a card.
-        found = list(
-            {(_bus_id(card) or card["place"], card["uuid"]): card for card in found}.values()
-        )
-        found.sort(key=lambda card: (card["integrated"], card["address"]))
+            return Node(fault=plain(fault), kind=KIND) if fault else None
+        by_address = all(card["address"] for card in found)
+        found.sort(key=lambda card: (card["integrated"], by_address and card["address"]))
         gpus: list[Gpu] = []
         for index, card in enumerate(found):
             uuid = bytes.fromhex(card["uuid"])
             if not any(uuid) or _as_text(uuid) in (gpu.uuid for gpu in gpus):
                 uuid = _BY_ADDRESS.pack(0x8086, *(card["address"] or (0xFFFF, index, 0, 0)))
-            self._places[_as_text(uuid)] = card["place"]
+            self._cards[_as_text(uuid)] = card
             gpus += _card_and_tiles(index, uuid, card)
         driver = f"Intel driver {plain(found[0]['driver'])}".strip()
-        return Node(tuple(gpus), driver, tuple(card["place"] for card in lost), kind=KIND)
+        return Node(tuple(gpus), driver, lost, kind=KIND, tiles_are_devices=self._is_flat(gpus))
+
+    def _listing(self) -> _Listing:
+        """Masks count the core API's devices, so it has the last word."""
+        first = _list(self._sysman)
+        if first.settles_the_numbers or self._sysman.hung:
+            return first
+        core = first if first.is_core else _list(self._core)
+        if core.fault:  # a card that it can't describe has a number all the same
+            return _Listing([], fault=first.fault or core.fault)
+        if not core.found:
+            unordered = "nothing gives the order of its GPUs" if first.found else ""
+            return _Listing([], fault=first.fault or unordered)
+        # Newer cards give their figures only to zesInit's Sysman.
+        known = {card["uuid"]: card for card in first.found if int(card["uuid"], 16)}
+        found = [known.pop(card["uuid"], card) for card in core.found]
+        return _Listing(found, first.lost[max(0, len(found) - len(first.found)) :])
+
+    def _is_flat(self, gpus: list[Gpu]) -> bool | None:
+        """The driver's default hierarchy, where it matters and the model doesn't tell it."""
+        if any(gpu.parent for gpu in gpus) and gpus[0].model not in tiles.PONTE_VECCHIO:
+            try:
+                return bool(self._core_by_default.ask("most_tiles") < 2)
+            except SysmanError:
+                return True  # the specification's default
+            finally:
+                self._core_by_default.dismiss()
+        return None
 
     def _ask(self, name: str, gpu: Gpu) -> Any:
-        if (place := self._places.get(gpu.parent or gpu.uuid)) is None:
+        if (card := self._cards.get(gpu.parent or gpu.uuid)) is None:
             raise SysmanError(f"Sysman doesn't list {gpu.uuid}")
-        return self._helper.ask(name, place)
+        return card["helper"].ask(name, card["place"])
 
     def memory(self, node: Node, gpu: Gpu) -> Reading:
         try:
@@ -71,14 +113,26 @@ class Cards:
             return None
 
 
-def _address(card: dict[str, Any]) -> tuple[int, ...]:
+def _list(helper: Helper) -> _Listing:
+    try:
+        listed, is_core = helper.ask("cards")
+    except SysmanError as error:
+        return _Listing([], fault=str(error))
+    faults = {card["place"]: card["fault"] for card in listed if "fault" in card}
+    found = (c | {"address": _address(c), "helper": helper} for c in listed if "fault" not in c)
+    # Intel's current and legacy drivers may both list a card.
+    distinct = {(_bus_id(card) or card["place"], card["uuid"]): card for card in found}
+    return _Listing([*distinct.values()], tuple(faults), next(iter(faults.values()), ""), is_core)
+
+
+def _address(card: _Card) -> tuple[int, ...]:
     if card["address"] and card["address"][0] <= 0xFFFF and max(card["address"][1:]) <= 0xFF:
         return tuple(card["address"])
     vendor, *address = _BY_ADDRESS.unpack(bytes.fromhex(card["uuid"]))
     return tuple(address) if vendor == 0x8086 else ()
 
 
-def _bus_id(card: dict[str, Any]) -> str:
+def _bus_id(card: _Card) -> str:
     return "{:08X}:{:02X}:{:02X}.{:X}".format(*card["address"]) if card["address"] else ""
 
 
@@ -86,7 +140,7 @@ def _as_text(uuid: bytes) -> str:
     return "-".join(["GPU", *(part.hex() for part in struct.unpack("4s2s2s2s6s", uuid))])
 
 
-def _card_and_tiles(index: int, uuid: bytes, card: dict[str, Any]) -> Iterator[Gpu]:
+def _card_and_tiles(index: int, uuid: bytes, card: _Card) -> Iterator[Gpu]:
     name = card["name"] or f"Intel device {card['model']:04x}"
     whole = Gpu(KIND, index, _as_text(uuid), name, _bus_id(card), model=card["model"])
     yield (whole := whole._replace(unified=card["integrated"], integrated=card["integrated"]))
@@ -99,7 +153,7 @@ def _card_and_tiles(index: int, uuid: bytes, card: dict[str, Any]) -> Iterator[G
         yield whole._replace(uuid=_as_text(own), parent=whole.uuid, instance=str(number))
 
 
-def _reading(node: Node, gpu: Gpu, modules: list[tuple[int | None, int, int]]) -> Reading:
+def _reading(node: Node, gpu: Gpu, modules: list[tuple[int | None, int, int | None]]) -> Reading:
     """Of a tile, or of a card that has only one."""
     own = [each for each in modules if not gpu.parent or str(each[0]) == gpu.instance]
     ways = 1
@@ -108,5 +162,7 @@ def _reading(node: Node, gpu: Gpu, modules: list[tuple[int | None, int, int]]) -
         own, ways = modules, sum(tile.parent == gpu.parent for tile in node.gpus)
     if not (total := sum(size for _, size, _ in own) // ways):
         raise SysmanError("Sysman lists no memory for it")
-    used = min(total, sum(max(0, size - free) for _, size, free in own))
+    if any(free is None for _, _, free in own):
+        return Reading(gpu.uuid, total, total, 0, _SOURCE, doubt=_NO_SYSMAN)
+    used = min(total, sum(max(0, size - (free or 0)) for _, size, free in own))
     return Reading(gpu.uuid, total, total - used, used, _SOURCE, doubt="" if used else _DOUBT)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from rankmap._core.records import Gpu, Node
 from rankmap._vendors.intel import tiles
 
-SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 EVERY_GPU = "level_zero:gpu"
 _DEVICE = re.compile(r"(\*|cpu|gpu|fpga|[0-9]{1,9})(?:\.(\*|[0-9]{1,9}))?(\.(?:\*|[0-9]{1,9}))?")
 
@@ -20,7 +19,7 @@ class _Term(NamedTuple):
     tile: str | None
 
 
-def _terms(value: str) -> list[_Term]:
+def _written_terms(value: str) -> list[_Term]:
     terms = []
     for text in filter(None, value.lower().split(";")):
         backend, _, devices = text.strip().partition(":")
@@ -33,9 +32,18 @@ def _terms(value: str) -> list[_Term]:
             if is_ours and found[3]:
                 raise ValueError(f"{device!r} names parts of a tile, which rankmap can't follow")
             terms.append(_Term(backend.startswith("!"), is_ours, found[1], found[2]))
-    if all(term.discards for term in terms):
-        terms.append(_Term(False, True, "*", None))
     return terms
+
+
+def _terms(value: str) -> list[_Term]:
+    terms = _written_terms(value)
+    return [*terms, _Term(False, True, "*", None)] if all(t.discards for t in terms) else terms
+
+
+def asks_for_level_zero(value: str) -> bool:
+    with suppress(ValueError):
+        return any(term.is_for_level_zero and not term.discards for term in _written_terms(value))
+    return False
 
 
 def wants_no_gpu(value: str) -> bool:

@@ -8,6 +8,8 @@ from rankmap._vendors.intel import tiles
 
 MASK = "ZE_AFFINITY_MASK"
 HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"
+LEGACY_SYSMAN = "ZES_ENABLE_SYSMAN"
+SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 BUS_ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
 
 
@@ -15,17 +17,27 @@ def mask_of(env: Mapping[str, str]) -> str | None:
     return None if env.get(MASK, "") in ("", "default") else env[MASK]
 
 
+def names_a_hierarchy(env: Mapping[str, str]) -> bool:
+    return env.get(HIERARCHY) in ("COMPOSITE", "FLAT", "COMBINED")
+
+
 def is_flat(node: Node, env: Mapping[str, str]) -> bool:
     """Whether tiles are the devices. By default they are on Ponte Vecchio."""
-    if env.get(HIERARCHY) in ("COMPOSITE", "FLAT", "COMBINED"):
+    if names_a_hierarchy(env):
         return env[HIERARCHY] != "COMPOSITE"
+    if node.tiles_are_devices is not None:
+        return node.tiles_are_devices
     first = node.gpus[0]
     return first.model in tiles.PONTE_VECCHIO if first.model else bool(tiles.of(node, first))
 
 
 def cards_in_order(node: Node, env: Mapping[str, str]) -> list[Gpu]:
     by_bus = re.match(r"\s*[+-]?0*[1-9]", env.get(BUS_ORDER, ""))
-    return sorted(tiles.cards(node), key=lambda c: (c.integrated and not by_bus, c.pci_bus_id))
+    cards = tiles.cards(node)
+    if all(card.pci_bus_id for card in cards):
+        return sorted(cards, key=lambda card: (card.integrated and not by_bus, card.pci_bus_id))
+    # They are in the driver's default order already, and an integrated GPU is on the first bus.
+    return sorted(cards, key=lambda card: card.integrated != bool(by_bus))
 
 
 def unmasked(node: Node, env: Mapping[str, str]) -> list[Gpu]:

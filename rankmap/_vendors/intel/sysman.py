@@ -1,5 +1,6 @@
 """The program of the helper process: it asks Level Zero's Sysman, and answers in lines of JSON.
 
+With ZES_ENABLE_SYSMAN set, or where zesInit fails, it lists the devices through the core API.
 It imports only the standard library. The records are those of ze_api.h and zes_api.h.
 """
 
@@ -8,12 +9,14 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import Structure, byref, c_char, c_int32, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 LOADER = "libze_loader.so.1"
 _UNINITIALIZED, _UNSUPPORTED = 0x78000001, 0x78000003
+_ABSENT = _UNINITIALIZED, _UNSUPPORTED
 _ERRORS = {
     0x70000001: "DEVICE_LOST",
     0x70000002: "OUT_OF_HOST_MEMORY",
@@ -52,7 +55,10 @@ _Core = _record(
     uuid=_Uuid,
     name=c_char * 256,
 )
-_Device = _record(0x1, core=_Core, tiles=c_uint32, unread=_Text * 5, driver=_Text)
+_Device = _record(
+    0x1, core=_Core, tiles=c_uint32, unread=_Text * 3, name=_Text, maker=_Text, driver=_Text
+)
+_CoreMemory = _record(0x7, unread=c_uint32 * 3, size=c_uint64, name=c_char * 256)
 _Extension = _record(0x2D, uuid=_Uuid, type=c_int32, flags=c_uint32)
 _Pci = _record(0x2, address=c_uint32 * 4, unread=c_uint64 * 3)
 _Tile = _record(0x20004, number=c_uint32, uuid=_Uuid)
@@ -79,6 +85,7 @@ class _CallError(Exception):
 class _Sysman:
     def __init__(self) -> None:
         self._loader = ctypes.CDLL(LOADER)
+        self._is_core = "ZES_ENABLE_SYSMAN" in os.environ
         self._devices = self._start()
         self._modules: dict[int, list[tuple[c_void_p, int | None, int]]] = {}
 
@@ -101,35 +108,52 @@ class _Sysman:
         return list(map(c_void_p, self._list(name, c_void_p, *owner)))
 
     def _start(self) -> list[c_void_p]:
-        api = "zes"
-        try:
-            self._call("zesInit", 0)
-        except _CallError:
-            # Before zesInit, Sysman took the core's handles, and only those of whole cards.
-            os.environ.update(ZES_ENABLE_SYSMAN="1", ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE")
-            api = "ze"
+        if not self._is_core:
             try:
+                self._call("zesInit", 0)
+            except _CallError:
+                # Before zesInit, Sysman took the core's handles, and only those of whole cards.
+                os.environ.update(ZES_ENABLE_SYSMAN="1", ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE")
+                self._is_core = True
+        api = "ze" if self._is_core else "zes"
+        try:
+            if self._is_core:
                 self._call("zeInit", _GPU)
-            except _CallError as error:
-                if error.code in (_UNINITIALIZED, _UNSUPPORTED):
-                    return []  # there is no driver, or it finds no GPU
-                raise
-        drivers = self._handles(f"{api}DriverGet")
-        return [each for driver in drivers for each in self._handles(f"{api}DeviceGet", driver)]
+            drivers = self._handles(f"{api}DriverGet")
+            return [each for driver in drivers for each in self._handles(f"{api}DeviceGet", driver)]
+        except _CallError as error:
+            if error.code in _ABSENT:
+                return []  # there is no driver, or it finds no GPU
+            raise
 
-    def cards(self) -> list[dict[str, Any]]:
+    def _tiles_of(self, device: c_void_p) -> int:
+        self._call("zeDeviceGetSubDevices", device, byref(count := c_uint32()), None)
+        return count.value
+
+    def most_tiles(self) -> int:
+        """Of the core API's devices."""
+        return max(map(self._tiles_of, self._devices), default=0)
+
+    def cards(self) -> tuple[list[dict[str, Any]], bool]:
+        """The cards, and whether the list is the core API's."""
         found = []
         for place in range(len(self._devices)):
             try:
                 found += self._card(place)
             except _CallError as error:
                 found.append({"place": place, "fault": str(error)})
-        return found
+        return found, self._is_core
 
     def _card(self, place: int) -> list[dict[str, Any]]:
         handle, device, more, pci = self._devices[place], _Device(), _Extension(), _Pci()
         device.core, device.next = _Core(), ctypes.addressof(more)
-        self._call("zesDeviceGetProperties", handle, byref(device))
+        try:
+            self._call("zesDeviceGetProperties", handle, byref(device))
+        except _CallError:
+            if not self._is_core:
+                raise
+            self._call("zeDeviceGetProperties", handle, byref(device.core))
+            device.tiles = self._tiles_of(handle)
         if (more.type or device.core.type or _GPU) != _GPU:
             return []  # such as an NPU
         address, tile_uuids = None, {}
@@ -139,10 +163,11 @@ class _Sysman:
         with suppress(_CallError):
             tiles = self._list("zesDeviceGetSubDevicePropertiesExp", _Tile, handle)
             tile_uuids = {tile.number: bytes(tile.uuid).hex() for tile in tiles if any(tile.uuid)}
+        name = device.core.name or (b"" if device.name.lower() == b"unknown" else device.name)
         card = {
             "place": place,
             "uuid": bytes(more.uuid if any(more.uuid) else device.core.uuid).hex(),
-            "name": device.core.name.decode(errors="backslashreplace"),
+            "name": name.decode(errors="backslashreplace"),
             "model": device.core.model,
             "integrated": bool((more.flags | device.core.flags) & _INTEGRATED),
             "tiles": [tile_uuids.get(tile) for tile in range(device.tiles)],
@@ -151,8 +176,17 @@ class _Sysman:
         }
         return [card]
 
-    def memory(self, place: int) -> list[tuple[int | None, int, int]]:
-        """Each module's tile, if it is on one, with its size and its free bytes."""
+    def memory(self, place: int) -> Sequence[tuple[int | None, int, int | None]]:
+        """Each module's tile, if it is on one, with its size and its free bytes, if known."""
+        try:
+            return self._states(place)
+        except _CallError as error:
+            if not self._is_core or error.code not in _ABSENT:
+                raise
+        modules = self._list("zeDeviceGetMemoryProperties", _CoreMemory, self._devices[place])
+        return [(None, module.size, None) for module in modules]
+
+    def _states(self, place: int) -> list[tuple[int | None, int, int]]:
         if place not in self._modules:
             self._modules[place] = self._find_modules(self._devices[place])
         figures = []

@@ -1,13 +1,13 @@
 """Which of Intel's GPUs a process sees, and the settings that leave it only some."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from rankmap._core.errors import BindError, NoDeviceError
 from rankmap._core.records import Gpu, Labels, Node, VisibleGpus
 from rankmap._core.text import setting
 from rankmap._vendors.intel import selector, settings, tiles
-from rankmap._vendors.intel.selector import SELECTOR
-from rankmap._vendors.intel.settings import HIERARCHY, MASK
+from rankmap._vendors.intel.settings import BUS_ORDER, HIERARCHY, MASK, SELECTOR
 from rankmap._vendors.masks import Mask, numbering, without_looking
 
 
@@ -34,17 +34,48 @@ def masks(env: Mapping[str, str]) -> list[Mask]:
     return found
 
 
+def names_gpus(env: Mapping[str, str]) -> bool:
+    return bool(settings.mask_of(env)) or selector.asks_for_level_zero(env.get(SELECTOR, ""))
+
+
 def visible_gpus(node: Node, env: Mapping[str, str], host: str, labels: Labels) -> VisibleGpus:
-    every_mask = masks(env)
-    if answer := without_looking(every_mask, node, host, labels):
+    if answer := without_looking(masks(env), node, host, labels):
         return answer
+    if not all(gpu.integrated for gpu in node.gpus):
+        return _as_torch_counts(_under_masks(node, env, host, labels), node, env)
+    # Most laptops have one, and the usual builds of the frameworks can't use it.
+    if names_gpus(env):
+        with suppress(NoDeviceError):
+            return _under_masks(node, env, host, labels)
+    if node.lost:
+        raise NoDeviceError(
+            f"The driver on {host} has lost a GPU, and only an integrated one is left.\nHave the "
+            f"node reset, or set {MASK}=0 to use that one, or {labels.hide_all} to run on the CPU."
+        )
+    unset = f" and no {SELECTOR}" if env.get(SELECTOR) else ""
+    return VisibleGpus((), f"the only GPU is integrated, and is used only with {MASK}=0{unset}")
+
+
+def _as_torch_counts(visible: VisibleGpus, node: Node, env: Mapping[str, str]) -> VisibleGpus:
+    """torch leaves out an integrated GPU that is beside a card, and Level Zero doesn't."""
+    cards = tuple(gpu for gpu in visible.gpus if not gpu.integrated)
+    if cards != visible.gpus[: len(cards)]:
+        raise NoDeviceError(
+            f"{setting(BUS_ORDER, env.get(BUS_ORDER, ''))} puts an integrated GPU before a card "
+            f"({visible.origin}), so torch and Level Zero number that card differently.\n"
+            f"Unset it, or set {MASK}={settings.mask_for(cards, node, env)}."
+        )
+    return visible._replace(gpus=cards or visible.gpus)
+
+
+def _under_masks(node: Node, env: Mapping[str, str], host: str, labels: Labels) -> VisibleGpus:
     gpus, supply, applied = settings.unmasked(node, env), f"{host} has", []
     if not gpus:
         raise NoDeviceError(
             f"{labels.runtime} can use none of the GPUs on {host}: each is a tile of no card.\n"
             "Record the machine again."
         )
-    for variable, value, pick, _ in every_mask:
+    for variable, value, pick, _ in masks(env):
         shown = setting(variable, value)
         way_out = f'set it to "{labels.hiding}"' if variable == MASK else f"set {labels.hide_all}"
         fix = f"Correct it, or {way_out} to run on the CPU."
@@ -81,6 +112,9 @@ def _ignored(node: Node, env: Mapping[str, str]) -> str:
 
 def isolating(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> dict[str, str | None]:
     changes: dict[str, str] = {}
+    if any(gpu.parent for gpu in node.gpus) and not settings.names_a_hierarchy(env):
+        # The mask's numbers must mean the same to a program whose driver has another default.
+        changes[HIERARCHY] = "FLAT" if settings.is_flat(node, env) else "COMPOSITE"
     share_a_card = len({gpu.parent or gpu.uuid for gpu in gpus}) < len(gpus)
     if share_a_card and not settings.is_flat(node, env):
         if any(tiles.of(node, gpu) for gpu in gpus):

@@ -1,8 +1,10 @@
 """NVIDIA: NVML wherever it can answer, and the CUDA driver library for the rest."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
+from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._core.text import host_name
@@ -74,6 +76,11 @@ class Nvidia(Vendor):
 
     def release_of(self, driver: str) -> int:
         return leading_number(driver.rpartition(" ")[2]) or 0
+
+    def is_surely_here(self) -> bool:
+        if not os.path.exists(self.signs.device_file):
+            return False
+        return os.path.exists("/dev/nvidia0") or bool(files.numbered_names("/dev/", "nvidia"))
 
     def survey(self) -> Node | None:
         return survey.quick()
