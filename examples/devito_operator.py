@@ -5,7 +5,7 @@ mpirun -n 2 python examples/devito_operator.py
 """
 
 from devito import Eq, Grid, Operator, TimeFunction
-from devito.types import device_layer
+from devito.types import device_layer, host_layer
 
 import rankmap.devito
 
@@ -18,9 +18,10 @@ op = Operator(Eq(u.forward, u + 1e-6 * u.laplace))
 
 # What is left for snapshots, once the Operator's own arrays are on the GPU. Every rank must ask.
 arguments = op.arguments(time_M=10)
-left = arguments.nbytes_avail_mapper[device_layer]
+avail = arguments.nbytes_avail_mapper
+left = avail.get(device_layer, avail[host_layer])  # on a CPU platform there is no device
 
 op.apply(time_M=10)
 
 rank, size = grid.distributor.myrank, grid.distributor.nprocs
-print(f"rank {rank} of {size}: deviceid {arguments['deviceid']}, {left} bytes left\n", end="")
+print(f"rank {rank} of {size}: deviceid {arguments.get('deviceid')}, {left} bytes left\n", end="")

@@ -6,6 +6,7 @@ Importing this module imports neither Devito nor MPI. No other part of rankmap k
 import inspect
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -17,16 +18,16 @@ from weakref import WeakSet
 
 from rankmap import _base  # noqa: F401  # isort: skip
 from rankmap import _binding, _machine, _ranks, _vendors
+from rankmap._batching.oom import linked
 from rankmap._budget import nbytes_avail_mapper
 from rankmap._core import extras
 from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError
 from rankmap._core.records import Assignment, Gpu
-from rankmap._core.text import count, gpu_on_host, host_name
+from rankmap._core.text import count, gpu_on_host, host_name, setting
 from rankmap._device import Device, must_ask, visible_ordinal
 from rankmap._machine.machine import Machine
 from rankmap._ranks import Comm, job
 from rankmap._ranks.signals import collective
-from rankmap._vendors.amd.settings import CUDA, HIP
 from rankmap._watch import ending
 
 __all__ = ["install"]
@@ -34,6 +35,7 @@ __all__ = ["install"]
 _TESTED = "4.8.21", "4.8.22", "4.8.23"
 _NO_CHOICE = -1  # Devito's default deviceid
 _KINDS = {"NvidiaDevice": "cuda", "AmdDevice": "rocm", "IntelDevice": "xpu"}
+_DEFAULT_DEVICE = {"openmp": "OMP_DEFAULT_DEVICE", "openacc": "ACC_DEVICE_NUM"}  # by language
 
 _installing = threading.Lock()
 _is_running = ContextVar("_is_running", default=False)  # inside Operator.apply
@@ -42,7 +44,8 @@ _is_running = ContextVar("_is_running", default=False)  # inside Operator.apply
 def install() -> None:
     """Make Devito run on this rank's GPU, and make its `nbytes_avail_mapper` give shares.
 
-    Call it on every rank, where `import devito` could stand. It binds nothing and sends nothing.
+    Call it on every rank, where `import devito` could stand. It binds nothing and sends nothing,
+    but if the launcher gives no local rank, the ranks find it together as they make a Grid.
     From then on each GPU Operator, even one that is already built, gets the GPU that
     `physical_device()` names at the time, unless the program gives a `deviceid` of its own. A
     second call does nothing.
@@ -144,7 +147,9 @@ def _replacements(devito: SimpleNamespace) -> list[tuple[type, str, object]]:
             except RankmapError as error:
                 _end_the_job_if_uncaught(error)
                 # Preparing exchanges halos, for which the other ranks are waiting.
-                devito.prepare(op, **{**given, "autotune": "off"})
+                comm = devito.prepare(op, **{**given, "autotune": "off"}).comm
+                if _is_running.get() and comm and comm.Get_size() > 1:
+                    _end_the_job(error)  # they are in the generated code, whoever catches this
                 raise
         arguments = devito.prepare(op, *positional, **given)
         arguments._rankmap_chose = given["deviceid"] if chooses else _NO_CHOICE
@@ -208,12 +213,23 @@ def _is_ours_to_choose(devito: SimpleNamespace, op: Any, given: dict[str, Any]) 
 def _own_deviceid(devito: SimpleNamespace, arguments: Any) -> int:
     # The generated code takes a real GPU, which a simulated one's number must not choose.
     machine = _machine.LIVE if _is_running.get() else _machine.current()
-    mine = _binding.own_assignment(machine, job.locate(_ranks.ALONE))
-    if not (mine.gpu or mine.abstains or machine.visible_gpus().gpus):
-        return _NO_CHOICE  # there is no wrong GPU to take, and OpenMP may fall back on the host
+    launch = job.locate(_ranks.ALONE)
+    mine = _binding.own_assignment(machine, launch)
+    gpus, variable = _by_deviceid(machine, arguments), _DEFAULT_DEVICE.get(arguments.language, "")
+    if not (gpus or mine.abstains or devito.configuration["mpi"]):
+        # OpenMP may fall back on the host. Under MPI the code would take the rank modulo 0.
+        return _NO_CHOICE
+    is_placed = _binding.Binding.in_force(machine) or _binding.handed_down(machine, launch)
+    if gpus and not is_placed and (value := machine.env.get(variable, "").strip()):
+        if value not in map(str, range(len(gpus))):
+            raise NoDeviceError(
+                f"{setting(variable, value)}, but the Operator sees {count(len(gpus), 'GPU')} on "
+                f"{host_name()}.\nIt counts from 0 within the mask. Unset it for this rank's GPU."
+            )
+        return int(value)
     gpu = _suitable_gpu(devito, arguments, mine)
     visible_ordinal(machine, mine)  # raises if a mask has hidden it since
-    return [each.uuid for each in _by_deviceid(machine, arguments)].index(gpu.uuid)
+    return [each.uuid for each in gpus].index(gpu.uuid)
 
 
 def _device_of(devito: SimpleNamespace, arguments: Any) -> Device:
@@ -241,10 +257,10 @@ def _named(machine: Machine, arguments: Any, deviceid: int) -> Assignment:
 
 def _by_deviceid(machine: Machine, arguments: Any) -> Sequence[Gpu]:
     """The GPUs as the generated code numbers them."""
-    if machine.node().kind == "rocm" and arguments.language != "hip":
-        # OpenMP offload sits on ROCr, beneath HIP and HIP's masks.
-        env = {name: value for name, value in machine.env.items() if name not in (HIP, CUDA)}
-        return machine.vendor().visible_gpus(machine.node(), env).gpus
+    vendor = machine.vendor()
+    env = vendor.for_offload(machine.env if machine.simulated else vendor.as_started(machine.env))
+    if env is not None and arguments.language in _DEFAULT_DEVICE:
+        return vendor.under_masks(machine.node(), machine.order(env), env, host_name()).gpus
     return machine.visible_gpus().gpus
 
 
@@ -269,9 +285,16 @@ class _Ending:
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         self._earlier(kind, error, trace)
-        if any(error is ours for ours in self.errors) and (world := ending.running_mpi()):
+        is_ours = any(each is ours for each in linked(error, contexts=True) for ours in self.errors)
+        if is_ours and (world := ending.running_mpi()):
             ending.flush()
             ending.end_the_job(1, None, world)
+
+
+def _end_the_job(error: RankmapError) -> None:
+    ending.flush()
+    ending.print_whole("".join(traceback.format_exception(error)))
+    ending.end_the_job(1, None, ending.running_mpi())
 
 
 def _end_the_job_if_uncaught(error: RankmapError) -> None:
@@ -288,10 +311,15 @@ def _end_the_job_if_uncaught(error: RankmapError) -> None:
 def _learn_local_rank(comm: Comm) -> None:
     """If the launcher doesn't give it, find it now, while all the ranks are sure to be here."""
     # What is wrong with the launcher is for a GPU Operator to report: a CPU one never needs it.
-    with suppress(LauncherError):
-        if must_ask(team := _ranks.team_of(comm)):
-            with team.call("Devito's Grid"):
-                team.barrier()
+    team, is_unsure = _ranks.team_of(comm), False
+    try:
+        asks = must_ask(team)
+    except LauncherError:
+        asks = is_unsure = True  # the others may be waiting, or may not
+    if asks:
+        harmless = RankmapError if is_unsure else LauncherError
+        with suppress(harmless), team.call("Devito's Grid", briefly=is_unsure):
+            team.barrier()
 
 
 @contextmanager

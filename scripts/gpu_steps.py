@@ -549,6 +549,23 @@ def test_leak(rankmap_device): kept.append(library.empty(1 << 27, dtype=library.
     return "it names the test that leaks, and no other"
 
 
+@step(ranks=2, needs=["devito"], env={"DEVITO_ARCH": "gcc", "DEVITO_LOGGING": "ERROR"})
+def devito(me):
+    """Its arguments only, which need no offload compiler."""
+    rankmap.devito.install()
+    from devito import Eq, Grid, Operator, TimeFunction
+    from devito.types import device_layer
+
+    device, u = rankmap.bind(), TimeFunction(name="u", grid=Grid((16, 16)))
+    operator = Operator(Eq(u.forward, u + 1), platform="nvidiaX", language="openmp")
+    me.barrier()
+    arguments = operator.arguments(time_M=1)
+    share, free = arguments.nbytes_avail_mapper[device_layer], rankmap.memory().free
+    me.barrier()
+    assert arguments["deviceid"] == device.ordinal and 0.4 * free < share <= free / 2, share
+    return f"a share of {share // MIB} of {free // MIB} MiB"
+
+
 def table():
     """Each run of a step, with the modules that it needs and this Python lacks."""
     for name, (_, frameworks, needs, facts) in STEPS.items():

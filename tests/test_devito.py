@@ -321,6 +321,31 @@ def test_a_launcher_that_gives_no_local_rank(cluster):
     assert cluster.nvidia(2).job(2, program(code), **options) == [[0, 0, WHOLE], [1, 1, WHOLE]]
 
 
+def test_a_rank_whose_launcher_cannot_be_read_still_comes_to_the_grid(cluster):
+    code = """
+        install()
+        if rank:
+            os.environ.update(OMPI_COMM_WORLD_LOCAL_RANK="x", OMPI_COMM_WORLD_SIZE="2")
+        report(devito.Grid((8, 8)).distributor.nprocs)
+    """
+    options = {"env": WITH_MPI, "launcher": [BIN / "mpiexec.gforker"], "timeout": 60}
+    assert cluster.nvidia(2).job(2, program(code), **options) == [2, 2]
+
+
+def test_the_offload_runtimes_own_variable_counts_until_the_rank_is_bound(cluster):
+    code = """
+        install()
+        op = operator()
+        report([
+            apart("[*numbers(op), runs_on(op)]", OMP_DEFAULT_DEVICE="2", ACC_DEVICE_NUM="1"),
+            apart("rankmap.bind() and numbers(op)", OMP_DEFAULT_DEVICE="2"),
+            apart("numbers(op)", OMP_DEFAULT_DEVICE="3")[:35],
+        ])
+    """
+    error = "NoDeviceError: OMP_DEFAULT_DEVICE=3"
+    assert cluster.nvidia(3).python(program(code)) == [[2, 2, 2], [0, 0], error]
+
+
 def test_under_exec(cluster):
     code = """
         install()
@@ -333,23 +358,24 @@ def test_under_exec(cluster):
 
 
 @pytest.mark.any_mpi
-def test_a_rank_with_no_gpu_ends_the_job_that_would_wait_for_it(cluster):
+@pytest.mark.parametrize(("mask", "caught"), [("7", False), ("7", True), ("", False)])
+def test_a_rank_with_no_gpu_ends_the_job_that_would_wait_for_it(cluster, mask, caught):
     code = """
         install()
         op = operator()
         assert devito.MPI.COMM_WORLD.size == 2
         if devito.MPI.COMM_WORLD.rank:
-            os.environ["CUDA_VISIBLE_DEVICES"] = "7"
+            os.environ["CUDA_VISIBLE_DEVICES"] = sys.argv[1]
         failure(numbers, op)  # one that is caught ends nothing, and leaves no rank waiting
         print(*devito.MPI.COMM_WORLD.allgather("here"), flush=True)
-        runs_on(op)
+        failure(runs_on, op) if sys.argv[2] == "True" else runs_on(op)
         devito.MPI.COMM_WORLD.Barrier()
     """
     script = cluster.nvidia(2).script(program(code))
-    done = cluster.command(sys.executable, script, ranks=2, env=WITH_MPI, timeout=60)
+    done = cluster.command(sys.executable, script, mask, caught, ranks=2, env=WITH_MPI, timeout=60)
     assert done.returncode != 0
     assert done.stdout.count("here") == 4
-    assert "NoDeviceError: CUDA_VISIBLE_DEVICES=7 hides every GPU" in done.stderr
+    assert re.search("NoDeviceError: .*CUDA_VISIBLE_DEVICES=", done.stderr)
 
 
 def test_a_rank_is_never_left_to_take_a_gpu_that_is_not_its_own(cluster):
@@ -400,6 +426,10 @@ def test_openmp_on_amd_counts_past_hips_mask(cluster):
             {"ROCR_VISIBLE_DEVICES": "1,2,3", "CUDA_VISIBLE_DEVICES": "2,0"},
         ]
         found = [as_ranks(2, "[*numbers(op), share(op) >> 30]", **env) for env in masks]
+        assert apart("numbers(op)", HIP_VISIBLE_DEVICES="").startswith("NoDeviceError")
+        assert apart("op.arguments(time_M=1)", HIP_VISIBLE_DEVICES="").startswith("NoDeviceError")
+        late = "os.environ.update(ROCR_VISIBLE_DEVICES='2') or numbers(op)"
+        assert apart(f"rankmap.bind(device=rankmap.visible_devices()[2]) and ({late})") == [2, 2]
         report([*found, apart("numbers(op, deviceid=2)", HIP_VISIBLE_DEVICES="3")])
     """
     cluster.amd(*(AmdGpu(n + 1, n + 1, used=n * GIB) for n in range(4)))

@@ -57,6 +57,10 @@ class Vendor(ABC):
         """By UUID, the other GPUs whose bytes `holders` can't tell from this one's."""
         return ()
 
+    def for_offload(self, env: Mapping[str, str]) -> Mapping[str, str] | None:
+        """The variables that OpenMP offload goes by, if it doesn't read all of the masks."""
+        return None
+
     def counts_by_bus(self, env: Mapping[str, str]) -> bool:
         """Whether the runtime was told to number the GPUs as the survey lists them."""
         return False
@@ -145,6 +149,10 @@ class Vendor(ABC):
     @abstractmethod
     def has_context(self, node: Node, gpu: Gpu) -> bool:
         """Whether this process is sure to have a context on the GPU."""
+
+    def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:
+        """The environment, with the masks that the runtime read if they are known."""
+        return env
 
     def may_be_open(self, ordinal: int | None = None) -> bool:
         """Whether this process may have a context on that device, or with None on any."""

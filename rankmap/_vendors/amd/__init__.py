@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs
+from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._vendors.amd import kernel, memory, settings
 from rankmap._vendors.amd.settings import CUDA, HIP, ROCR
 from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind
@@ -35,6 +35,8 @@ class Amd(Vendor):
     def __init__(self) -> None:
         self._opened: set[str] = set()  # HIP can't be asked without starting it
         os.register_at_fork(after_in_child=self._opened.clear)
+        self._read: dict[str, str | None] = {}  # the masks under which HIP first agreed with us
+        os.register_at_fork(after_in_child=self._read.clear)
 
     def masks(self, env: Mapping[str, str]) -> list[Mask]:
         return settings.masks(env)
@@ -45,11 +47,23 @@ class Amd(Vendor):
         # A card's partitions share a UUID, so only a number is sure to mean one device.
         return {ROCR: ",".join(str(node.gpus.index(gpu)) for gpu in gpus), HIP: None, CUDA: None}
 
+    def for_offload(self, env: Mapping[str, str]) -> Mapping[str, str]:
+        """It sits on ROCr, beneath HIP and HIP's masks."""
+        return {ROCR: env[ROCR]} if ROCR in env else {}
+
     def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
         return reported.startswith(settings.rocm_uuid(gpu)[4:].encode())  # HIP gives it as text
 
     def survey(self) -> Node | None:
         return kernel.survey()
+
+    def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:
+        if not self._read:
+            return env
+        return {name: value for name, value in self._read.items() if value is not None}
+
+    def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
+        return super().visible_gpus(node, self.as_started(env))
 
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
         return memory.of_device(gpu, kernel.folders_of(gpu))
@@ -79,6 +93,7 @@ class Amd(Vendor):
             runtime = hip.Hip()
             before = runtime.current()
             self.confirm("HIP", runtime.uuid(ordinal), gpu, ordinal)
+            self._read.update(self._read or {n: os.environ.get(n) for n in (ROCR, HIP, CUDA)})
             runtime.call("hipSetDevice", ordinal)
             undo.callback(runtime.call, "hipSetDevice", before)
             runtime.call("hipFree", None)  # the usual way to open the context now
