@@ -127,6 +127,9 @@ class Intel(Vendor):
         return not addresses and not helper.can_start()
 
     def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
+        return super().visible_gpus(node, self.as_started(env))
+
+    def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:
         from rankmap._vendors.intel import loader
 
         # Each is read once, so a later edit must not change our answer. The driver reads the
@@ -135,7 +138,7 @@ class Intel(Vendor):
         names += [settings.HIERARCHY, settings.SELECTOR] if loader.is_in_use_by_torch() else []
         for name in names:
             self._already_read.setdefault(name, env.get(name, ""))
-        return super().visible_gpus(node, {**env, **self._already_read} if names else env)
+        return {**env, **self._already_read} if names else env
 
     def quiet_survey(self) -> Node | None:
         return self.last_resort()
