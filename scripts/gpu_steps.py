@@ -8,6 +8,7 @@ import faulthandler
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -29,7 +30,7 @@ STEPS = {}
 
 
 def step(ranks=1, frameworks=(None,), needs=(), all_gpus=False, env=None):
-    """`needs` names modules, "mpirun" and "kernels". Without `all_gpus` it sees only the first."""
+    """`needs` names modules, programs, "mpirun" and "kernels". It sees one GPU, or `all_gpus`."""
 
     def register(function):
         facts = {"ranks": ranks, "all_gpus": all_gpus, "env": env or {}}
@@ -96,7 +97,7 @@ BOTH = ("torch", "cupy")
 def machine(me):
     device = rankmap.physical_device(require_gpu=True)
     (me.folder / "first-gpu").write_text(device.uuid if len(rankmap.visible_devices()) > 1 else "")
-    return f"{device}, {rankmap._machine.current().node().driver}"
+    return f"{device}, {_machine.current().node().driver}"
 
 
 @step(all_gpus=True)
@@ -549,7 +550,7 @@ def test_leak(rankmap_device): kept.append(library.empty(1 << 27, dtype=library.
     return "it names the test that leaks, and no other"
 
 
-@step(ranks=2, needs=["devito"], env={"DEVITO_ARCH": "gcc", "DEVITO_LOGGING": "ERROR"})
+@step(ranks=2, needs=["devito", "gcc"], env={"DEVITO_ARCH": "gcc", "DEVITO_LOGGING": "ERROR"})
 def devito(me):
     """Its arguments only, which need no offload compiler."""
     rankmap.devito.install()
@@ -572,7 +573,9 @@ def table():
         for framework in frameworks:
             wanted = filter(None, [framework, *needs])
             lacking = [
-                each for each in wanted if each in ("mpirun", "kernels") or not find_spec(each)
+                each
+                for each in wanted
+                if each in ("mpirun", "kernels") or not (find_spec(each) or shutil.which(each))
             ]
             yield {"name": name, "framework": framework, "needs": lacking, **facts}
 

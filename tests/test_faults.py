@@ -97,8 +97,9 @@ def test_the_first_device_query_under_an_unknown_launcher(cluster):
     code = """
         from tests.faults import at_every_step, at_random_moments
         del os.environ["MPI_LOCALRANKID"]
+        from rankmap._ranks import job
         def first_query():
-            rankmap._ranks.job.seen_by_mpi = None
+            job.seen_by_mpi = None
             rankmap.physical_device(comm.Dup())
         assert at_random_moments(comm, first_query, 0, 40) >= 10
         report(at_every_step(comm, first_query, 0))

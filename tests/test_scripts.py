@@ -28,7 +28,7 @@ def test_gpu_check_on_one_gpu_with_no_mpi_library_and_no_network(cluster):
     assert done.returncode == 0, done.stdout
     skipped = [name for name, status in statuses(done).items() if status != "ok"]
     need_kernels = "search_with_adam", "join_on_a_full_gpu", "workload", "shard"
-    assert skipped == [f"{name} (torch)" for name in need_kernels] + ["jax_shares (jax)"]
+    assert skipped == [f"{name} (torch)" for name in need_kernels] + ["jax_shares (jax)", "devito"]
     assert "context (torch): 500 MiB" in done.stdout
     assert "largest_block (torch): 34.0 MiB of the 7692 MiB free can't" in done.stdout
     assert (cluster.folder / "out/report.txt").read_text() == done.stdout
@@ -38,8 +38,9 @@ def test_gpu_check_on_one_gpu_with_no_mpi_library_and_no_network(cluster):
 @pytest.mark.slow
 def test_gpu_check_without_mpi(cluster):
     steps = ["identity", "shares_before_a_context", "limit_memory", "distributed", "search"]
+    steps.append("devito")
     done = cluster.nvidia(2).with_runtime().command(*GPU_CHECK, "--no-kernels", "--no-mpi", *steps)
-    assert list(statuses(done).values()) == ["ok"] * 7, done.stdout
+    assert list(statuses(done).values()) == ["ok"] * 8, done.stdout
 
 
 @pytest.mark.slow

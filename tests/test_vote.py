@@ -37,4 +37,15 @@ def check(errors):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_every_kind_of_step(cluster, transport):
-    check(cluster.over(transport)(3, f"    team = rankmap._ranks.team_of(comm){STEPS}"))
+    start = "    from rankmap._ranks import team_of; team = team_of(comm)"
+    check(cluster.over(transport)(3, start + STEPS))
+
+
+@pytest.mark.torch
+def test_answers_that_reach_torchs_store_in_pieces(cluster):
+    code = """
+        from rankmap._ranks import team_of
+        with (team := team_of(comm)).call("test"):
+            report(sum(len(team.broadcast(bytes(300_000))) for _ in range(100)))
+    """
+    assert cluster.group_job(3, code) == [30_000_000] * 3

@@ -112,7 +112,10 @@ class StoreTransport(Transport):
             posted = io.BytesIO(_peek(store, "parts"))
             parts = dict(pickle.load(posted) for _ in range(self.size))
             replies = [label + pickle.dumps(a) for a in answers([parts[r] for r in sorted(parts)])]
-            store.multi_set(["parts", *(f"answer/{r}" for r in sorted(parts))], [b"", *replies])
+            # Apart, since the server begins a multi_set anew as each piece of it arrives. That
+            # would wipe the next part of a rank that already has its answer.
+            store.set("parts", b"")
+            store.multi_set([f"answer/{rank}" for rank in sorted(parts)], replies)
             reply = replies[self.rank]
         else:
             reply = b""
