@@ -276,8 +276,8 @@ class Cluster:
         """Run under torchrun with no MPI library. `comm` is torch's world."""
         start = START_TORCH.format(backend=backend, size=ranks)
         env = {"MPI4PY_LIBMPI": "/no/such/libmpi.so", **(env or {})}
-        # gloo's threads may abort an interpreter that exits while its group is alive.
-        end = "\nif dist.is_initialized():\n    dist.destroy_process_group()\n"
+        # A thread of gloo's that still holds a tensor aborts an interpreter that is exiting.
+        end = "\nimport time; time.sleep(0.2)\n"
         return self.torchrun(ranks, start + textwrap.dedent(code) + end, env=env)
 
     def over(self, transport):
