@@ -386,7 +386,7 @@ def waiting(machines):
 def pytest_plugin(machines):
     """pytest's start varies by more than the goal, so the plugin's own part is timed inside it."""
     code = """
-        import time, pytest
+        import functools, inspect, time, pytest
         start = time.perf_counter()
         import rankmap._pytest_plugin as plugin
         spent = [time.perf_counter() - start]
@@ -401,7 +401,8 @@ def pytest_plugin(machines):
             return call
 
         for name in filter(lambda name: name.startswith("pytest_"), dir(plugin)):
-            setattr(plugin, name, timed(getattr(plugin, name)))
+            if not inspect.isgeneratorfunction(hook := getattr(plugin, name)):
+                setattr(plugin, name, timed(hook))
         assert pytest.main(["-q", "-p", "rankmap", "test_plain.py"]) == 0 and len(spent) > 300
         print(sum(spent), time.perf_counter() - start)
     """
@@ -409,7 +410,7 @@ def pytest_plugin(machines):
     cluster.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     tests = (f"def test_{number}(): pass\n" for number in range(100))
     (cluster.folder / "test_plain.py").write_text("".join(tests))
-    call = sys.executable, "-c", f"import functools{textwrap.dedent(code)}"
+    call = sys.executable, "-c", textwrap.dedent(code)
     runs = [cluster.command(*call).stdout.splitlines()[-1].split() for _ in range(15)]
     own, whole = (median(map(float, column)) * 1e3 for column in zip(*runs, strict=True))
     yield own < 20, f"the unused pytest plugin takes {own:.1f} ms of 100 tests' {whole:.0f} ms"
