@@ -115,10 +115,13 @@ def at_random_moments(comm, call, seed, rounds):
             sys.settrace(None)
         return ""
 
-    for _ in range(2):  # a first call has more lines
-        attempt(counter := Alarm(0, 0))
-    lines = min(job.from_all(counter.lines))
-    for _ in range(rounds):
+    counters = [Alarm(0, 0) for _ in range(4)]  # a first call has more lines, as has one that waits
+    for counter in counters:
+        attempt(counter)
+    lines = min(job.from_all(min(counter.lines for counter in counters)))
+    for done in range(4 * rounds):
+        if done >= rounds and told >= rounds // 4:  # else too many signals came after the end
+            break
         number = dice.choice(list(handlers))
         victims = range(job.size) if dice.random() < 0.3 else [dice.randrange(job.size)]
         moments = [dice.randint(1, lines) * (rank in victims) for rank in range(job.size)]
