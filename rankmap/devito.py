@@ -17,7 +17,7 @@ from typing import Any
 from weakref import WeakSet
 
 from rankmap import _base  # noqa: F401  # isort: skip
-from rankmap import _binding, _machine, _ranks, _vendors
+from rankmap import _binding, _machine, _ranks
 from rankmap._batching.oom import linked
 from rankmap._budget import nbytes_avail_mapper
 from rankmap._core import extras
@@ -196,9 +196,8 @@ def _replacements(devito: SimpleNamespace) -> list[tuple[type, str, object]]:
 
 def _kind_of(devito: SimpleNamespace, arguments: Any) -> str | None:
     """The kind of GPU that an Operator is for. None for the CPU, and for a vendor that we lack."""
-    known = [vendor.kind for vendor in _vendors.VENDORS]
     for name, kind in _KINDS.items():
-        if isinstance(arguments.platform, getattr(devito, name)) and kind in known:
+        if isinstance(arguments.platform, getattr(devito, name)):
             return kind
     return None
 

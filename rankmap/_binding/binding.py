@@ -157,10 +157,10 @@ class Binding:
                 f"limit_memory has nothing to cap: import a GPU build of {', '.join(most)} or "
                 f"{last} before calling bind."
             )
-        for framework in frameworks:
-            if framework.name not in self._capped:
+        if uncapped := [each for each in frameworks if each.name not in self._capped]:
+            limits = limits_of(self._machine, self.assignment, shares)
+            for framework in uncapped:
                 self._capped |= {framework.name}
-                limits = limits_of(self._machine, self.assignment, shares)
                 shortfall += filter(None, [framework.hold_to(limits, self.changes)])
 
 
@@ -170,7 +170,7 @@ def limits_of(machine: Machine, mine: Assignment, shares: Sequence[int]) -> "lis
     limits = []
     for gpu, each, share in zip(mine.gpus, mine.one_by_one(), shares, strict=True):
         whole = machine.memory(gpu) or machine.host().readings[0]
-        limits.append(Limit(gpu.kind, each.ordinal, share, whole.total))
+        limits.append(Limit(each.ordinal, share, whole.total))
     return limits
 
 

@@ -8,7 +8,7 @@ def need(name: str, extra: str, user: str) -> Any:
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}.") and extra == name:
+        if extra == name and error.name != name:
             raise  # it is installed, but broken
         raise ModuleNotFoundError(
             f"{user} needs {error.name}, which isn't installed.\nInstall rankmap with its "

@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
+from rankmap import _machine
 from rankmap._frameworks.base import Framework, Usage
 from rankmap._frameworks.limits import Limit, fraction_of, number_in
-from rankmap._machine.machine import update
 
 _PLATFORMS = {"cuda": "cuda", "rocm": "rocm", "xpu": "oneapi"}  # by `Device.kind`
 # JAX refuses to start with both. Older releases know only the first.
@@ -50,8 +50,7 @@ def _note(name: str, now: Any, value: Any, undo: ExitStack) -> None:
 
 def _export(name: str, value: str, undo: ExitStack) -> None:
     _note(name, os.environ.get(name), value, undo)
-    undo.callback(update, os.environ, {name: os.environ.get(name)})
-    os.environ[name] = value
+    _machine.LIVE.set_variables({name: value}, undo)
 
 
 class Adapter(Framework):

@@ -10,7 +10,6 @@ from rankmap._core.text import setting
 class Limit(NamedTuple):
     """A rank's share of one of its GPUs."""
 
-    kind: str
     ordinal: int
     share: int
     total: int  # of which a library takes its fraction

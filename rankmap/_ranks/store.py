@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from rankmap import _machine
 from rankmap._core import files
 from rankmap._core.records import Launch
 from rankmap._core.text import host_name
@@ -37,9 +38,9 @@ def _peek(store: Any, key: str) -> bytes:
 
 
 def _this_node() -> str:
-    # Hydra can run several nodes on one host, and separate hosts may all be "localhost".
+    # Separate hosts may all be "localhost".
     boot = files.read("/proc/sys/kernel/random/boot_id")
-    return f"{os.environ.get('PMI_HOSTNAME') or host_name()} {boot}"
+    return f"{_machine.node_name()} {boot}"
 
 
 class StoreTransport(Transport):

@@ -109,6 +109,7 @@ class Vendor(ABC):
         return node.gpus
 
     def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
+        env = self.as_started(env)
         return self.under_masks(node, self.order(node, env), env, host_name())
 
     @abstractmethod

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
+from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs
 from rankmap._vendors.amd import kernel, memory, settings
 from rankmap._vendors.amd.settings import CUDA, HIP, ROCR
 from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind
@@ -61,9 +61,6 @@ class Amd(Vendor):
         if not self._read:
             return env
         return {name: value for name, value in self._read.items() if value is not None}
-
-    def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
-        return super().visible_gpus(node, self.as_started(env))
 
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
         return memory.of_device(gpu, kernel.folders_of(gpu))

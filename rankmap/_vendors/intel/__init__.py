@@ -126,9 +126,6 @@ class Intel(Vendor):
         # A driver that fails may have a GPU that is on no bus, as under WSL2.
         return not addresses and not helper.can_start()
 
-    def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
-        return super().visible_gpus(node, self.as_started(env))
-
     def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:
         from rankmap._vendors.intel import loader
 
