@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,51 +21,12 @@ from hypothesis import strategies as st
 import rankmap
 from rankmap._rules.vacancy import Vacancy, Wish, allot
 from rankmap.testing import simulate
-from tests.cluster import TRANSPORTS, on_nodes
+from tests.claimants import Claimant
+from tests.cluster import ROOT, TRANSPORTS, on_nodes
 from tests.driver.hardware import GIB, MIB, Card, uuid_of
 
 BIG = Card(80 * GIB)
 EXEC = [sys.executable, "-m", "rankmap", "exec"]
-SERVER = """
-    import ctypes
-    rankmap.bind, rankmap.nbytes_avail_mapper
-    def take(nbytes):
-        block, driver = ctypes.c_void_p(), ctypes.CDLL("libcuda.so.1")
-        return not driver.cudaMalloc(ctypes.byref(block), ctypes.c_size_t(nbytes))
-    def bind(**options):
-        return rankmap.bind(**options).physical_index
-    def share():
-        return rankmap.nbytes_avail_mapper()["device"] // MIB
-    for line in sys.stdin:
-        try:
-            answer = eval(line)
-        except Exception as error:
-            answer = f"{type(error).__name__}: {error}"
-        print(json.dumps(answer), flush=True)
-"""
-
-
-class Other:
-    """A lone process that evaluates what it is sent."""
-
-    def __init__(self, cluster, through=(), **options):
-        command = [*through, sys.executable, cluster.script(SERVER)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.process = subprocess.Popen(command, env=cluster.env, **pipes, **options)
-
-    def send(self, code):
-        print(code, file=self.process.stdin, flush=True)
-
-    def answer(self):
-        return json.loads(self.process.stdout.readline())
-
-    def __call__(self, code):
-        self.send(code)
-        return self.answer()
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
 
 
 @pytest.fixture
@@ -72,10 +34,7 @@ def start(cluster):
     with ExitStack() as stack:
 
         def new(*through, **options):
-            other = Other(cluster, through, **options)
-            stack.enter_context(other.process)
-            stack.callback(other.kill)
-            return other
+            return stack.enter_context(Claimant(cluster, through, **options))
 
         yield new
 
@@ -208,6 +167,16 @@ def test_damaged_and_foreign_claims_are_passed_over_and_left_alone(cluster, star
     before = set(cluster.claims.iterdir())
     assert start()("[share(), bind(need='48GiB')]") == [49920, 0]
     assert before < set(cluster.claims.iterdir())
+
+
+def test_a_claim_in_format_1_is_honoured_while_its_lock_is_held(cluster, start):
+    (stored,) = (ROOT / "tests/data/claim-v1").iterdir()  # never edit it
+    cluster.nvidia(BIG)
+    asker = start()
+    with open(shutil.copy(stored, cluster.claims), "r+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        assert asker("share()") == 49920
+    assert asker("share()") == 81280
 
 
 def test_another_user_sees_a_claim_whatever_the_umask(cluster, start):

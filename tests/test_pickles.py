@@ -1,6 +1,7 @@
 """Results and errors end up in checkpoints, so every release opens those of the earlier ones.
 
-Release 0.1.0 wrote data/pickles-0.1, and `values_of` there wrote its values.json. Never edit them.
+data/pickles-0.1 has pickles with private names, and data/pickles-public those with public names.
+The release that wrote each also wrote its values.json, through `values_of`. Never edit them.
 """
 
 import copy
@@ -33,14 +34,36 @@ def test_released_pickles_open_with_the_same_values(protocol):
     assert all_values(released(protocol)) == VALUES
 
 
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_pickles_with_public_names_open_with_the_same_values(protocol):
+    folder = ROOT / "tests/data/pickles-public"
+    stored = pickle.loads((folder / f"protocol-{protocol}.pickle").read_bytes())
+    for each in stored, through_a_pickle(stored, protocol):
+        values = all_values(each)
+        for name in "budget_beside_a_claim", "budget_of_several":
+            values[name]["devices"] = [[values_of(d), n] for d, n in each[name].devices.items()]
+        assert values == json.loads((folder / "values.json").read_text())
+        assert each["DoesNotFitError"].results == [[1, 2], [3]]
+
+
 @pytest.mark.parametrize(
-    "name", ["_errors.BindError", "_autobatch.AutoBatch", "_records.Gpu", "_rules.shares.Term"]
+    "name",
+    [
+        "_errors.BindError",
+        "_autobatch.AutoBatch",
+        "_records.Gpu",
+        "_rules.shares.Term",
+        "_rules.search.Bracket",
+        "_device.Device",
+        "_memory.Memory",
+        "_budget.Budget",
+    ],
 )
 def test_an_old_name_may_be_the_first_that_a_process_asks_for(name):
     module, _, kind = f"rankmap.{name}".rpartition(".")
-    code = f"import pickle; print(type(pickle.loads(b'c{module}\\n{kind}\\n.')))"
+    code = f"import pickle; print(isinstance(pickle.loads(b'c{module}\\n{kind}\\n.'), type))"
     done = run([sys.executable, "-c", code], clean_environment(), cwd=ROOT)
-    assert done.stdout == "<class 'type'>\n", done.stderr
+    assert done.stdout == "True\n", done.stderr
 
 
 class PublicOnly(pickle.Unpickler):

@@ -32,6 +32,13 @@ def test_format_version_1_opens_whole(tmp_path):
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
 
 
+@pytest.mark.parametrize("name", ["topology", "tiles"])
+def test_version_1_with_its_later_keys_opens_whole(tmp_path, name):
+    stored = VERSION_1.with_name(f"machine-v1-{name}.json")
+    machine_file.save(loading.load(stored), str(tmp_path / "again.json"))
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(stored.read_text())
+
+
 @pytest.mark.parametrize(
     ("shorthand", "gpus", "gib"),
     [
