@@ -15,6 +15,7 @@ here take `comm` as above, and show what one process gets inside `simulate("2x80
 PYTEST_DONT_REWRITE: this word keeps pytest from warning where rankmap was imported before it.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rankmap._core import old_pickles as _old_pickles
@@ -32,17 +33,17 @@ if TYPE_CHECKING:
     from rankmap._batching.autobatch import AutoBatch
     from rankmap._batching.max_size import max_batch_size
     from rankmap._batching.oom import is_oom
-    from rankmap._bind import bind
-    from rankmap._budget import Budget, nbytes_avail_mapper
-    from rankmap._device import Device, own_devices, physical_device, visible_devices
-    from rankmap._distributed import init_torch_distributed
-    from rankmap._memory import Memory, memory
-    from rankmap._split import split
+    from rankmap._budgets.budget import Budget, nbytes_avail_mapper
+    from rankmap._budgets.memory import Memory, memory
+    from rankmap._budgets.split import split
+    from rankmap._placement.bind import bind
+    from rankmap._placement.device import Device, own_devices, physical_device, visible_devices
+    from rankmap._placement.distributed import init_torch_distributed
     from rankmap._watch.watch import watch
 
 _old_pickles.register()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AutoBatch",
     "BindError",
@@ -71,31 +72,28 @@ __all__ = [
 # Imported on first use, so that a program pays only for what it calls, and pytest for nothing.
 _LAZY = {
     "AutoBatch": "_batching.autobatch",
-    "Budget": "_budget",
-    "Device": "_device",
-    "Memory": "_memory",
-    "bind": "_bind",
-    "init_torch_distributed": "_distributed",
+    "Budget": "_budgets.budget",
+    "Device": "_placement.device",
+    "Memory": "_budgets.memory",
+    "bind": "_placement.bind",
+    "init_torch_distributed": "_placement.distributed",
     "is_oom": "_batching.oom",
     "max_batch_size": "_batching.max_size",
-    "memory": "_memory",
-    "nbytes_avail_mapper": "_budget",
-    "own_devices": "_device",
-    "physical_device": "_device",
-    "split": "_split",
-    "visible_devices": "_device",
+    "memory": "_budgets.memory",
+    "nbytes_avail_mapper": "_budgets.budget",
+    "own_devices": "_placement.device",
+    "physical_device": "_placement.device",
+    "split": "_budgets.split",
+    "visible_devices": "_placement.device",
     "watch": "_watch.watch",
 }
 
 
 def _load(name: str) -> Any:
-    from importlib import import_module
-
     if name in ("devito", "models", "testing"):
         return import_module(f"rankmap.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'rankmap' has no attribute {name!r}")
-    import_module("rankmap._base")
     globals()[name] = getattr(import_module(f"rankmap.{_LAZY[name]}"), name)
     return globals()[name]
 

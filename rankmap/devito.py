@@ -16,18 +16,18 @@ from types import SimpleNamespace, TracebackType
 from typing import Any
 from weakref import WeakSet
 
-from rankmap import _base  # noqa: F401  # isort: skip
-from rankmap import _binding, _machine, _ranks
 from rankmap._batching.oom import linked
-from rankmap._budget import nbytes_avail_mapper
-from rankmap._core import extras
-from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError
+from rankmap._budgets.budget import nbytes_avail_mapper
+from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError, import_extra
 from rankmap._core.records import Assignment, Gpu
 from rankmap._core.text import count, gpu_on_host, host_name, setting
-from rankmap._device import Device, must_ask, visible_ordinal
-from rankmap._machine.machine import Machine
-from rankmap._ranks import Comm, job
-from rankmap._ranks.signals import collective
+from rankmap._job.signals import collective
+from rankmap._job.teams import Comm
+from rankmap._node.machine import Machine
+from rankmap._placement import own
+from rankmap._placement.device import Device, visible_ordinal
+from rankmap._placement.own import own_assignment
+from rankmap._placement.process import PROCESS
 from rankmap._watch import ending
 
 __all__ = ["install"]
@@ -117,7 +117,7 @@ _MEMBERS: dict[str, tuple[str, str, Callable[[Any], bool]]] = {
 
 
 def _find_members() -> SimpleNamespace:
-    devito = extras.need("devito", "devito", "rankmap.devito")
+    devito = import_extra("devito", "devito", "rankmap.devito")
     version = getattr(devito, "__version__", "of no known version")
     found = {}
     for name, (module, path, is_as_tested) in _MEMBERS.items():
@@ -211,14 +211,14 @@ def _is_ours_to_choose(devito: SimpleNamespace, op: Any, given: dict[str, Any]) 
 
 def _own_deviceid(devito: SimpleNamespace, arguments: Any) -> int:
     # The generated code takes a real GPU, which a simulated one's number must not choose.
-    machine = _machine.LIVE if _is_running.get() else _machine.current()
-    launch = job.locate(_ranks.ALONE)
-    mine = _binding.own_assignment(machine, launch)
+    state = PROCESS.real if _is_running.get() else PROCESS.state()
+    machine, launch = state.machine, state.job.locate()
+    mine = own_assignment(state, launch)
     gpus, variable = _by_deviceid(machine, arguments), _DEFAULT_DEVICE.get(arguments.language, "")
     if not (gpus or mine.abstains or devito.configuration["mpi"]):
         # OpenMP may fall back on the host. Under MPI the code would take the rank modulo 0.
         return _NO_CHOICE
-    is_placed = _binding.Binding.in_force(machine) or _binding.handed_down(machine, launch)
+    is_placed = own.given(state, launch)
     if gpus and not is_placed and (value := machine.env.get(variable, "").strip()):
         if value not in map(str, range(len(gpus))):
             raise NoDeviceError(
@@ -233,11 +233,11 @@ def _own_deviceid(devito: SimpleNamespace, arguments: Any) -> int:
 
 def _device_of(devito: SimpleNamespace, arguments: Any) -> Device:
     """The GPU that the generated code takes with these arguments."""
-    machine, deviceid = _machine.current(), int(arguments.get("deviceid", _NO_CHOICE))
+    machine, deviceid = PROCESS.state().machine, int(arguments.get("deviceid", _NO_CHOICE))
     named = None if deviceid == _NO_CHOICE else _named(machine, arguments, deviceid)
     # Only of a policy's choice is it known where the ranks outside the call are.
     if named is None or deviceid == getattr(arguments, "_rankmap_chose", _NO_CHOICE):
-        mine = _binding.own_assignment(machine, job.locate(_ranks.ALONE))
+        mine = own_assignment(PROCESS.state(), PROCESS.job.locate())
         if named is None or mine.gpu == named.gpu:
             named = mine
     _suitable_gpu(devito, arguments, named)
@@ -251,7 +251,7 @@ def _named(machine: Machine, arguments: Any, deviceid: int) -> Assignment:
             f"deviceid is {deviceid}, but the Operator sees {count(len(gpus), 'GPU')} on "
             f"{host_name()}.\nIt counts from 0 within the mask. Leave it out for this rank's GPU."
         )
-    return Assignment(gpus[deviceid], deviceid, f"deviceid={deviceid}")
+    return Assignment((gpus[deviceid],), (deviceid,), f"deviceid={deviceid}")
 
 
 def _by_deviceid(machine: Machine, arguments: Any) -> Sequence[Gpu]:
@@ -310,9 +310,9 @@ def _end_the_job_if_uncaught(error: RankmapError) -> None:
 def _learn_local_rank(comm: Comm) -> None:
     """If the launcher doesn't give it, find it now, while all the ranks are sure to be here."""
     # What is wrong with the launcher is for a GPU Operator to report: a CPU one never needs it.
-    team, is_unsure = _ranks.team_of(comm), False
+    team, is_unsure = PROCESS.teams.of(comm), False
     try:
-        asks = must_ask(team)
+        asks = PROCESS.job.must_ask(team)
     except LauncherError:
         asks = is_unsure = True  # the others may be waiting, or may not
     if asks:
@@ -337,13 +337,13 @@ def _copy_for_one_call(comm: Any) -> Iterator[Comm]:
 @collective
 def _shares(comm: Comm, devito: SimpleNamespace, arguments: Any) -> dict[object, int] | None:
     """What the Operator leaves of this rank's shares. None if no rank's is for a GPU of ours."""
-    team = _ranks.team_of(comm)
+    team = PROCESS.teams.of(comm)
     with team.call("Devito's nbytes_avail_mapper"):
         is_on_gpu = _kind_of(devito, arguments) is not None
         # A Grid's ranks may differ in platform, and all must take the same steps.
         if not team.on_any_rank(is_on_gpu)[0]:
             return None
-        cpu = Device(Assignment(None, 0, "its Operator is for the CPU"), False)
+        cpu = Device(Assignment(reason="its Operator is for the CPU"), False)
         device = _device_of(devito, arguments) if is_on_gpu else cpu
         budget = nbytes_avail_mapper(comm, device=device)
         layers = {"host": devito.host_layer}

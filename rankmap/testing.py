@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 
-from rankmap import _base  # noqa: F401  # isort: skip
-from rankmap import _binding, _machine, _ranks
-from rankmap._core.errors import byte_count
+from rankmap._core.arguments import byte_count
 from rankmap._core.text import count
-from rankmap._machine.spendable import SpendableMachine
-from rankmap._ranks import job
+from rankmap._node.simulated_allocator import AllocatingMachine
+from rankmap._placement.own import own_assignment
+from rankmap._placement.process import PROCESS, State, load
 
 __all__ = ["simulate"]
 
@@ -17,8 +16,8 @@ __all__ = ["simulate"]
 class _Simulation:
     """The machine of a `simulate` block."""
 
-    def __init__(self, machine: SpendableMachine) -> None:
-        self._machine = machine
+    def __init__(self, machine: AllocatingMachine, state: State) -> None:
+        self._machine, self._state = machine, state
 
     def allocate(self, nbytes: int | str) -> object:
         """Take memory of this rank's device, until the result is dropped.
@@ -41,10 +40,13 @@ class _Simulation:
             ...     print(rankmap.memory())
             6.0 GiB free of 16.0 GiB (simulated)
         """
-        if self._machine not in _machine.overrides:
+        if self._state not in PROCESS.swapped:
             raise ValueError("This simulation has ended.\nAllocate inside its `with` block.")
-        mine = _binding.own_assignment(self._machine, job.locate(_ranks.ALONE))
-        return self._machine.allocate(mine.gpu, byte_count("nbytes", nbytes))
+        gpu = own_assignment(self._state, PROCESS.job.locate()).gpu
+        block = self._machine.allocate(gpu, byte_count("nbytes", nbytes))
+        if gpu:
+            PROCESS.simulated_blocks.add(block)
+        return block
 
 
 @contextmanager
@@ -78,17 +80,14 @@ def simulate(
     """
     if not isinstance(mask, str | None):
         raise TypeError(f"mask is {mask!r}; it must be a string such as '1,0', or None.")
-    recording = _machine.load(machine)
-    simulation = SpendableMachine(recording.with_used(_for_each(used, len(recording.units))))
+    recording = load(machine)
+    simulation = AllocatingMachine(recording.with_used(_for_each(used, len(recording.units))))
     layout = simulation.vendor().layout_variables
     simulation.env.update({name: os.environ[name] for name in layout if name in os.environ})
     if mask is not None:
         simulation.env[simulation.vendor().labels.mask] = mask
-    _machine.overrides.append(simulation)
-    try:
-        yield _Simulation(simulation)
-    finally:
-        _machine.overrides.remove(simulation)
+    with PROCESS.on(simulation) as state:
+        yield _Simulation(simulation, state)
 
 
 def _for_each(used: object, gpus: int) -> list[int]:

@@ -19,10 +19,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import rankmap
-from rankmap import _frameworks, _machine, _vendors
+from rankmap import _frameworks, _vendors
+from rankmap._core.records import CONTEXT, MARGIN
 from rankmap._core.text import cpu_list
-from rankmap._rules.sharing import CONTEXT, MARGIN
-from rankmap._vendors.nvidia import cuda
+from rankmap._placement.process import PROCESS
 
 ROOT = Path(__file__).resolve().parent.parent
 MIB = 1 << 20
@@ -97,7 +97,7 @@ BOTH = ("torch", "cupy")
 def machine(me):
     device = rankmap.physical_device(require_gpu=True)
     (me.folder / "first-gpu").write_text(device.uuid if len(rankmap.visible_devices()) > 1 else "")
-    return f"{device}, {_machine.current().node().driver}"
+    return f"{device}, {PROCESS.state().machine.node().driver}"
 
 
 @step(all_gpus=True)
@@ -123,7 +123,7 @@ def nvidia_smi(me):
             assert abs(memory.total / MIB - int(total)) <= 1, (memory, total)
             assert abs(memory.free / MIB - int(free)) <= 16, (memory, free)
     rankmap.nbytes_avail_mapper()
-    assert not cuda.started(), "a query started CUDA"
+    assert not _vendors.DEFAULT.has_started(), "a query started CUDA"
     return f"{device}, {memory}; CUDA not started"
 
 
@@ -427,7 +427,7 @@ def stencil(me):
 @step(all_gpus=True)
 def topology(me):
     """Each GPU's near cores against NVML's, and the plan against what a program then gets."""
-    machine = _machine.current()
+    machine = PROCESS.state().machine
     gpus = machine.visible_gpus().gpus
     wiring = machine.topology(gpus)
     for gpu in gpus:

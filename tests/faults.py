@@ -11,8 +11,8 @@ import rankmap
 PACKAGE = os.path.dirname(rankmap.__file__)
 # These stand for the transport, and no job outlives a fault there. Signals don't spare them.
 VOTES = {
-    f"{PACKAGE}/_ranks/{name}.py"
-    for name in "__init__ team vote mpi store answers torch_teams patience signals".split()  # noqa: SIM905
+    f"{PACKAGE}/_job/{name}.py"
+    for name in ("teams", "team", "vote", "mpi", "store", "waiting", "signals")
 }
 
 

@@ -61,20 +61,32 @@ PUBLIC = {
 # A module may import from its own line and the lines above it.
 LAYERS = [
     "_core",
-    "_rules",
     "_vendors",
-    "_machine",
-    "_ranks",
+    "_node",
+    "_job",
     "_frameworks",
-    "_binding",
-    "_device _memory _budget _bind _distributed _split",
-    "_base _batching",
+    "_memory",
+    "_placement",
+    "_budgets",
+    "_batching",
     "_watch",
     "models",
     "testing devito __init__",
     "_cli _pytest_plugin",
     "check __main__",
 ]
+# These decide from records alone, so their tests are tables.
+PURE = """
+    _core/arguments _core/errors _core/fields _core/records
+    _node/slurm _job/launcher_table _job/launchers _memory/ledger _memory/shares
+    _placement/cores _placement/dealing _placement/freest _placement/narrowing _placement/nearness
+    _placement/plan _placement/policies _placement/requests _placement/whole_node
+    _watch/cures _cli/findings _cli/reports _cli/slowness models/_footprint models/_packing
+"""
+SOURCE = {
+    str(path.relative_to(ROOT / "rankmap").with_suffix("")): ast.parse(path.read_text())
+    for path in (ROOT / "rankmap").rglob("*.py")
+}
 
 
 def outline(value):
@@ -129,13 +141,58 @@ def test_imports_go_one_way():
     TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
-@pytest.mark.parametrize("folder", ["_rules", "_ranks", "_machine", "_binding"])
+@pytest.mark.parametrize("folder", ["_node", "_job", "_memory"])
 def test_only_a_vendors_own_folder_knows_its_name(folder):
     names = re.compile(
         r"cuda|nvidia|nvml|level.?zero|\b(amd|rocm|hip|mig|intel(?! MPI)|xpu|zes?_\w+)\b", re.I
     )
     paths = (ROOT / "rankmap" / folder).rglob("*.py")
     assert [path.name for path in paths if names.search(path.read_text())] == []
+
+
+def imports_of(tree):
+    """Each name that a module imports, in full, and the node that does."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from ((prefix + alias.name, node) for alias in node.names)
+
+
+@pytest.mark.parametrize("name", PURE.split())
+def test_a_pure_rule_imports_nothing_that_does_io(name):
+    allowed = "collections dataclasses functools itertools json math numbers operator re typing"
+    allowed += " importlib.import_module rankmap._core.text rankmap._vendors.taken "
+    allowed += " ".join(f"rankmap.{each.replace('/', '.')}" for each in PURE.split())
+    starts = tuple(f"{each}." for each in allowed.split())
+    assert [each for each, _ in imports_of(SOURCE[name]) if not f"{each}.".startswith(starts)] == []
+
+
+def test_only_an_extra_or_a_heavy_library_is_imported_inside_a_function():
+    heavy = "torch mpi4py tqdm rankmap.models._trace rankmap._pytest_plugin.run"
+    heavy += " rankmap._cli.check_report rankmap._cli.report_text"  # rich
+    heavy += " rankmap._cli.drawing rankmap._cli.report_plot"  # matplotlib
+    functions = (n for t in SOURCE.values() for n in ast.walk(t) if isinstance(n, ast.FunctionDef))
+    names = {name for function in functions for name, _ in imports_of(function)}
+    assert [name for name in names if not name.startswith(tuple(heavy.split()))] == []
+
+
+def test_no_module_keeps_state_of_its_own():
+    def is_state(node):
+        value = ast.unparse(node.value) if isinstance(node, ast.Assign | ast.AnnAssign) else ""
+        return re.fullmatch(r"\[\]|\{\}|None|False|0|(set|Weak\w+)\(\)", value)
+
+    found = [
+        ast.unparse(node)
+        for tree in SOURCE.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Global) or (node in tree.body and is_state(node))
+    ]
+    assert found == ["__all__: list[str] = []"]
+
+
+def test_the_tests_have_the_packages_folders():
+    folders = {name.partition("/")[0].lstrip("_") for name in SOURCE if "/" in name}
+    assert [name for name in folders if not list((ROOT / "tests" / name).glob("test_*.py"))] == []
 
 
 def test_importing_and_asking_start_nothing(cluster):

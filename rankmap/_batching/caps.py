@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from rankmap import _binding, _budget, _frameworks, _machine, _ranks
+from rankmap import _frameworks
 from rankmap._core.errors import RankmapError
 from rankmap._core.records import Assignment
-from rankmap._machine.machine import Machine
-from rankmap._ranks import job
+from rankmap._node.machine import Machine
+from rankmap._placement.own import own_assignment
+from rankmap._placement.process import PROCESS
+from rankmap._placement.sharers import shares_of
 
 
 class Caps:
@@ -26,9 +28,8 @@ class Caps:
                 self.any_holds = True
 
     def cover_imported_frameworks(self) -> None:
-        self._machine.on_hardware(self._cover)
-
-    def _cover(self) -> None:
+        if self._machine.simulated:
+            return
         for framework in _frameworks.imported():
             if framework.name in self._seen:
                 continue
@@ -46,16 +47,17 @@ def on_unified_memory() -> Iterator[bool]:
     with ExitStack() as restore:
         is_safe = True
         with suppress(RankmapError):  # the caller needs no device of rankmap's
-            machine, launch = _machine.current(), job.locate(_ranks.ALONE)
-            mine = _binding.own_assignment(machine, launch)
+            state = PROCESS.state()
+            caller = state.caller()
+            mine = own_assignment(state, caller.launch)
             if mine.gpu and mine.gpu.unified:
                 is_safe = False
-                shares = _budget.agree_on_shares(_ranks.ALONE, machine, launch, mine)
+                shares = shares_of(caller, mine)
                 # What an earlier call left cached is shared too, or the cap would creep upwards.
-                ours = [each for each in _frameworks.imported() if each.kind() == mine.gpu.kind]
+                ours = _frameworks.built_for(mine.gpu.kind)
                 cached = sum(each.cached(mine.ordinal) for each in ours)
                 others = cached - cached // shares.sharers["device"]
-                caps = Caps(machine, mine, [n - others for n in shares.of_devices], restore)
+                caps = Caps(state.machine, mine, [n - others for n in shares.of_devices], restore)
                 caps.cover_imported_frameworks()
                 is_safe = caps.any_holds
         yield is_safe

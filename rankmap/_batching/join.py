@@ -8,16 +8,7 @@ from typing import Any, NamedTuple
 from rankmap import _frameworks
 from rankmap._batching import retry, trees
 from rankmap._core.errors import DoesNotFitError, describe_error
-from rankmap._frameworks.base import ArrayLibrary
-
-
-class _MisfitError(ValueError, TypeError):
-    """Callers of release 0.1.0 catch a TypeError."""
-
-    __module__, __qualname__ = "builtins", "ValueError"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ValueError, self.args
+from rankmap._frameworks import ArrayLibrary
 
 
 class _Away:
@@ -56,12 +47,16 @@ class Results:
             try:
                 form = _layout(result)
             except TypeError as error:
-                raise _MisfitError(str(error)) if self._parts else error from None
+                if not self._parts:
+                    raise
+                raise ValueError(str(error)) from None  # its kind has changed since the first slice
             self._layout = _merged(self._layout, form) if self._parts else form
         self._parts.append(result)
 
     def _compare_length(self, result: Any, length: int) -> None:
-        for path, leaf in () if self._has_warned else trees.leaves(result):
+        if self._has_warned:
+            return
+        for path, leaf in trees.leaves(result):
             if (isinstance(leaf, list) or trees.is_array(leaf)) and len(leaf) != length:
                 self._has_warned = True
                 warnings.warn(
@@ -187,7 +182,7 @@ def _merged(earlier: Any, new: Any) -> Any:
         return tuple(map(_merged, earlier, new))
     if type(earlier) is type(new) is dict and earlier.keys() == new.keys():
         return {key: _merged(earlier[key], new[key]) for key in earlier}
-    raise _MisfitError(
+    raise ValueError(
         f"The function returned {earlier!r} for one slice and {new!r} for another.\nReturn the "
         "same form for every slice, with the items along the first dimension, or pass join=."
     )

@@ -4,16 +4,20 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from rankmap import _binding, _budget, _frameworks, _machine, _ranks
+from rankmap import _frameworks
 from rankmap._batching import retry
 from rankmap._batching.caps import Caps
-from rankmap._core.errors import DoesNotFitError, byte_count, describe_error, whole_number
+from rankmap._batching.retry import Bracket
+from rankmap._core.arguments import byte_count, whole_number
+from rankmap._core.errors import DoesNotFitError, describe_error
 from rankmap._core.text import host_name
 from rankmap._core.text import size as in_units
-from rankmap._ranks import Comm, job
-from rankmap._ranks.signals import collective, let_through
-from rankmap._ranks.team import Team
-from rankmap._rules.search import Bracket
+from rankmap._job.signals import collective, let_through
+from rankmap._job.team import Team
+from rankmap._job.teams import Comm
+from rankmap._placement.own import own_assignment
+from rankmap._placement.process import PROCESS
+from rankmap._placement.sharers import shares_of
 
 
 @collective
@@ -52,7 +56,7 @@ def max_batch_size(
         >>> rankmap.max_batch_size(trial, comm, max_size=100)
         12
     """
-    team = _ranks.team_of(comm)
+    team = PROCESS.teams.of(comm)
     with team.call("max_batch_size"), ExitStack() as restore:
         if not callable(trial):
             raise TypeError(f"trial is {trial!r}; it must be a function that takes a size.")
@@ -67,7 +71,7 @@ def max_batch_size(
             if caps:
                 caps.cover_imported_frameworks()  # a trial may have imported one
             bracket = bracket.after(size, _fits_everywhere(team, trial, size, bracket.fits > 0))
-        if kept and caps and not caps.any_holds and not _machine.current().simulated:
+        if kept and caps and not caps.any_holds and not PROCESS.state().machine.simulated:
             names = " or ".join(_frameworks.able_to("cap"))
             message = f"reserve had no effect: it holds only {names}, and the trial used neither."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -81,8 +85,9 @@ def max_batch_size(
 
 def _caps_for_a_search(team: Team, restore: ExitStack, bounded: bool, reserve: int) -> Caps | None:
     """Collective. None where the allocator's own refusal is limit enough."""
-    machine, launch = _machine.current(), job.locate(team)
-    mine = _binding.own_assignment(machine, launch)
+    state = PROCESS.state()
+    caller = state.caller(team)
+    mine = own_assignment(state, caller.launch)
     if mine.gpu is None and not bounded:
         raise ValueError(
             f"max_size is required on the CPU device ({mine.reason}), because there the "
@@ -90,7 +95,7 @@ def _caps_for_a_search(team: Team, restore: ExitStack, bounded: bool, reserve: i
         )
     retry.clear_up()
     team.barrier()  # every cache is empty before any rank reads what is free
-    shares = _budget.agree_on_shares(team, machine, launch, mine)
+    shares = shares_of(caller, mine)
     complaint = ""
     if mine.gpu and 0 < reserve >= min(shares.of_devices):
         complaint = (
@@ -99,11 +104,11 @@ def _caps_for_a_search(team: Team, restore: ExitStack, bounded: bool, reserve: i
         )
     if complaint := team.first_complaint(complaint):
         raise DoesNotFitError(complaint)
-    is_shared = any(each.sharers["device"] > 1 for each in (shares, *shares.further))
-    is_shared |= any(part.pool.claims for each in (shares, *shares.further) for part in each.pools)
+    on_gpus = [each for each in shares.divisions if each.pool.tier == "device"]
+    is_shared = any(each.sharers > 1 or each.claimed or each.claimants for each in on_gpus)
     # On unified memory the kernel may kill before the allocator refuses.
     if mine.gpu and (reserve or is_shared or shares.unified):
-        return Caps(machine, mine, [share - reserve for share in shares.of_devices], restore)
+        return Caps(state.machine, mine, [share - reserve for share in shares.of_devices], restore)
     return None
 
 

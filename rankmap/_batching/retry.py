@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankmap import _frameworks, _vendors
 from rankmap._batching.oom import is_oom, is_size_limit, linked
@@ -38,7 +38,7 @@ def clear_up(error: Exception | None = None, since: int | None = None) -> None:
 
     `since` is `older_collections()` from before the attempt, and asks for only that attempt's
     garbage to be collected. With torch imported a full collection takes about a tenth of a second,
-    which would miss the benchmark's goal for a settled AutoBatch.
+    and a settled AutoBatch probes a larger size again and again.
     """
     if error is not None:
         handling = sys.exc_info()[1]  # the caller's own, whose traceback isn't ours to drop
@@ -67,3 +67,26 @@ def _devices_work() -> bool:
     except Exception:
         return False
     return True
+
+
+class Bracket(NamedTuple):
+    """The largest size known to fit and the smallest known to fail. 0 means that none is known."""
+
+    fits: int = 0
+    fails: int = 0
+
+    def after(self, size: int, fitted: bool) -> "Bracket":
+        """A result that contradicts an older one replaces it: the free memory has changed."""
+        if fitted:
+            return Bracket(max(self.fits, size), self.fails if size < self.fails else 0)
+        return Bracket(self.fits if self.fits < size else 0, min(self.fails or size, size))
+
+    def next_size(self, start: int, ceiling: int) -> int | None:
+        """Double until a size fails, or halve until one fits, then bisect. None once settled."""
+        fits, fails = self
+        if not fits:
+            return fails // 2 or None if fails else min(start, ceiling)
+        if not fails:
+            return min(2 * fits, ceiling) if fits < ceiling else None
+        # Each further step would gain under 5%, and half of them fail.
+        return (fits + fails) // 2 if fails - fits > max(1, fits // 20) else None

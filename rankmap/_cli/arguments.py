@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from importlib.util import find_spec
 from typing import NoReturn
 
 from rankmap._core.records import GpuCount
@@ -27,8 +28,6 @@ def gpu_count(text: str) -> GpuCount:
 
 
 def check_picture(flag: str, path: str, draws: bool = True) -> None:
-    from importlib.util import find_spec
-
     if not path.lower().endswith((".svg", ".png")):
         raise ValueError(f"{flag} is {path!r}; the name must end in .svg or .png")
     if draws and not find_spec("matplotlib"):

@@ -1,32 +1,43 @@
 """`rankmap check`: every rank's GPU and share of memory, and what is wrong with the job."""
 
+import io
 import json
+import os
 import sys
 import time
 import traceback
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout, suppress
 
-from rankmap import _machine, _ranks
-from rankmap._cli import check_options, preview, survey
-from rankmap._cli.arguments import complain
+from rankmap._cli import findings, preview, survey
+from rankmap._cli.arguments import Parser, check_picture, complain, gpu_count
+from rankmap._cli.driver_timeout import GuardedMachine
 from rankmap._cli.meeting import Meeting, meet
+from rankmap._cli.reports import RankReport, by_node, with_ports
 from rankmap._core.errors import LauncherError, RankmapError
+from rankmap._core.records import Launch
 from rankmap._core.text import host_name
-from rankmap._ranks import job
-from rankmap._ranks.signals import always_collective
-from rankmap._ranks.team import Team
-from rankmap._rules import findings
-from rankmap._rules.reports import RankReport, by_node, with_ports
+from rankmap._job.signals import always_collective
+from rankmap._job.team import ALONE, Team
+from rankmap._node import machine_file, recorded
+from rankmap._node.machine import Machine
+from rankmap._placement.plan import POLICIES
+from rankmap._placement.process import PROCESS, load
 
 # A launcher ends the job when its first process fails, which must not be before rank 0 has spoken.
 _GRACE_SECONDS = 3
 
 
 def main(argv: list[str]) -> int:
+    with ExitStack() as stack:
+        return _check(argv, stack)
+
+
+def _check(argv: list[str], stack: ExitStack) -> int:
     options, wrong = None, ""
     try:
-        options = check_options.prepare(argv)
+        options = _prepare(argv, stack)
     except (ValueError, RankmapError) as error:
         wrong = str(error)
     if options and options.ranks:
@@ -36,7 +47,7 @@ def main(argv: list[str]) -> int:
     except LauncherError as error:
         if options:
             failed = RankReport(0, host_name(), 0, None, errors=(survey.as_finding(error),))
-            return _finish(_ranks.ALONE, [failed], options, [])
+            return _finish(ALONE, [failed], options, [])
         meeting = Meeting()
     try:
         return _run_together(meeting, options, wrong)
@@ -77,9 +88,9 @@ def _is_a_right_call(team: Team, options: Namespace | None, wrong: str) -> bool:
 
 def _run(meeting: Meeting, options: Namespace) -> int:
     team, remarks = meeting.team, [meeting.over] if meeting.over else []
-    mine = survey.this_rank(team, _machine.current(), options)
+    mine = survey.this_rank(team, PROCESS.state(), options)
     if not team.has_comm:
-        mine = mine._replace(rank=job.launchers_rank())
+        mine = mine._replace(rank=PROCESS.job.launchers_rank())
     if meeting.no_mpi:
         note = "no-mpi", f"Only this process was checked, because {meeting.no_mpi}"
         mine = mine._replace(remarks=(*mine.remarks, note))
@@ -100,15 +111,15 @@ def _run(meeting: Meeting, options: Namespace) -> int:
 
 
 def _preview(options: Namespace) -> int:
-    machine = _machine.current()
-    reports = preview.of_job(machine, options)
+    machine = PROCESS.state().machine
+    reports = preview.of_job(PROCESS.state(), options)
     borrowed = [] if machine.has_own_host() else ["memory"]
     if options.policy == "topology" and not machine.has_own_cores():
         borrowed.append("cores")
     remarks = [f"with this host's {' and '.join(borrowed)}"] if borrowed else []
     if options.policy == "nearest" and any(each.is_pinned for each in reports):
         remarks.append("with ranks pinned to cores in order")
-    return _finish(_ranks.ALONE, reports, options, remarks)
+    return _finish(ALONE, reports, options, remarks)
 
 
 def _policies_applied(reports: Sequence[RankReport]) -> set[str]:
@@ -157,11 +168,79 @@ def _speaks(team: Team) -> bool:
     """Whether this process prints. Where nothing joins the ranks, the launcher's first does."""
     if team.size > 1:
         return team.rank == 0
-    launcher = job.launcher()
-    return bool(launcher and launcher.starts == "torch") or job.launchers_rank() == 0
+    launcher = PROCESS.job.launcher()
+    return bool(launcher and launcher.starts == "torch") or PROCESS.job.launchers_rank() == 0
 
 
 def _leave(team: Team, status: int) -> int:
     if status and team.size == 1 and not _speaks(team):
         time.sleep(_GRACE_SECONDS)
     return status
+
+
+MAX_RANKS = 1_000_000
+
+
+def _parser() -> Parser:
+    parser = Parser("check", "Show every rank's GPU and share of memory, and what is wrong.")
+    add = parser.add_argument
+    add("--json", action="store_true", help="print one JSON document")
+    add("--explain", action="store_true", help="print each rank's reason and arithmetic")
+    add("--strict", action="store_true", help="fail on warnings too")
+    add("--require-gpu", action="store_true", help="fail if a rank has no GPU")
+    policies = [name for name, policy in POLICIES.items() if not policy.reads_ledger]
+    add("--policy", choices=policies, default="cyclic", help="how ranks get their GPUs")
+    add("--gpus", type=gpu_count, default=1, metavar="N|all", help="how many each rank takes")
+    add("--draw", metavar="FILE", help="draw rank 0's node, as .svg or .png")
+    add("--allocate", action="store_true", help="bind, and hold every rank's whole share at once")
+    add("--record", metavar="FILE", help="write rank 0's machine to FILE")
+    add("--simulate", metavar="MACHINE", help="use a recording, hwloc's XML, or such as 4x80GiB")
+    add("--ranks", type=int, metavar="N", help="preview a simulated job of N ranks, with no MPI")
+    add("--nodes", type=int, metavar="N", help="the preview's number of nodes (default: 1)")
+    return parser
+
+
+def _prepare(argv: list[str], stack: ExitStack) -> Namespace:
+    """Read the call, and do what needs no other rank. Until `stack` closes, its machine answers."""
+    parser = _parser()
+    first = PROCESS.job.launchers_rank() == 0
+    with redirect_stdout(sys.stdout if first else io.StringIO()):  # --help prints once
+        options = parser.parse_args(argv)
+    recording = None
+    if options.simulate is not None:
+        recording = load(options.simulate)
+    elif isinstance(named := PROCESS.state().machine, recorded.RecordedMachine):
+        recording = named.recording
+    machine: Machine = GuardedMachine()
+    if recording:
+        machine = recorded.RecordedMachine(recording, os.environ, shows_gaps=True)
+    stack.enter_context(PROCESS.on(machine))
+    options.cores = None
+    with suppress(Exception):  # the fault comes again once the other ranks can be told of it
+        options.cores = machine.cores()  # importing torch may let OpenMP pin this thread
+    if options.draw is not None:
+        check_picture("--draw", options.draw, first)
+    options.simulated = machine.simulated
+    if options.allocate and machine.simulated:
+        parser.error("--allocate needs real GPUs, and this machine is simulated")
+    if options.ranks is not None or options.nodes is not None:
+        if not machine.simulated or options.ranks is None:
+            parser.error("a preview needs both --simulate and --ranks")
+        options.nodes = 1 if options.nodes is None else options.nodes
+        if not 1 <= options.ranks <= MAX_RANKS:
+            parser.error(f"--ranks is {options.ranks}; it must be from 1 to {MAX_RANKS:,}")
+        if not 1 <= options.nodes <= options.ranks:
+            parser.error(f"--nodes is {options.nodes}; it must be from 1 to the number of ranks")
+    if options.record is not None and first:
+        try:
+            machine_file.save(recorded.record(machine, _launch()), options.record)
+        except OSError as error:
+            raise ValueError(f"can't write {options.record!r}: {error.strerror}") from None
+    return options
+
+
+def _launch() -> Launch | None:
+    try:
+        return PROCESS.job.locate()
+    except LauncherError:
+        return None  # the check itself reports this

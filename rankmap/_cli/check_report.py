@@ -6,14 +6,14 @@ from functools import cache
 from typing import Any
 
 from rankmap import _vendors
+from rankmap._cli.findings import Finding
 from rankmap._cli.output import Screen, short_name
+from rankmap._cli.reports import RankReport, by_node
 from rankmap._core.records import Assignment
 from rankmap._core.text import count, cpu_list, numbered, ranges, size
-from rankmap._device import Device
-from rankmap._machine.recorded import twin
-from rankmap._rules import sharing
-from rankmap._rules.findings import Finding
-from rankmap._rules.reports import RankReport, by_node
+from rankmap._memory import shares
+from rankmap._node.recorded import twin
+from rankmap._placement.device import Device
 
 _MOST_ROWS = 12
 _MOST_OF_A_CODE = 2
@@ -39,7 +39,7 @@ def document(
                 "devices": [device(each, report) for each in _one_by_one(report)],
                 "cpus": listed(report.cpus) or None,
                 "nic": report.port and report.port.name,
-                "budget": report.shares and {tier: _share(report, tier) for tier in sharing.TIERS},
+                "budget": report.shares and {tier: _share(report, tier) for tier in shares.TIERS},
                 "sharers": report.shares and report.shares.sharers,
             }
             for report in reports
@@ -149,7 +149,7 @@ def _cells(row: list[RankReport], number_is_unclear: bool) -> dict[str, str]:
             _vendors.of(gpus[0].kind).labels,
             ranges((g.physical_index for g in gpus), 3),
         )
-        if any(gpu.number != str(gpu.physical_index) for gpu in gpus):  # tiles
+        if any(gpu.tile is not None for gpu in gpus):
             number = ", ".join(g.number for g in gpus) if len(gpus) <= 2 else f"{len(gpus)} GPUs"
         elif number_is_unclear:
             number = f"{number} ({gpus[0].uuid[:12]})" if len(gpus) == 1 else f"{len(gpus)} GPUs"
@@ -189,7 +189,7 @@ def _explain(screen: Screen, reports: Sequence[RankReport]) -> None:
     ranks: dict[str, list[int]] = defaultdict(list)
     for report in reports:
         if report.assignment:
-            working = sharing.explain(report.shares) if report.shares else ""
+            working = shares.explain(report.shares) if report.shares else ""
             ranks[f"{report.assignment.reason}\n{working}"].append(report.rank)
     for text, numbers in ranks.items():
         reason, *lines = text.strip().split("\n")

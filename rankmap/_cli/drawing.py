@@ -12,10 +12,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from rankmap._cli.reports import RankReport
 from rankmap._core import files
 from rankmap._core.records import Core, Gpu, Site, Topology
 from rankmap._core.text import count, plain, ranges
-from rankmap._rules.reports import RankReport
 
 # In units of one core's square, with y running down. A block is one NUMA node.
 _INCHES = 0.3

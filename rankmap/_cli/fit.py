@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from rankmap import _machine, _vendors, testing
+from rankmap import _vendors, testing
 from rankmap._cli.arguments import Parser, complain
 from rankmap._cli.output import Screen, short_name
 from rankmap._core.errors import DoesNotFitError, RankmapError
 from rankmap._core.text import size
+from rankmap._placement.process import PROCESS
 from rankmap.models import _placement, _size, _workload
 from rankmap.models._demand import Demand
 
@@ -45,10 +46,10 @@ def main(argv: list[str]) -> int:
 
 
 def _plan(options: Namespace) -> dict[str, Any]:
-    simulated = _machine.current().simulated
+    simulated = PROCESS.state().machine.simulated
     sized = _size.measure(options.model, options.dtype, options.bits, None)
     demand = _placement.demand_of(sized, options.overhead, options.context, options.batch)
-    if not _machine.current().visible_gpus().gpus:
+    if not PROCESS.state().machine.visible_gpus().gpus:
         demand = demand.on_cpu()
     needs = demand.needs
     document = {
@@ -69,7 +70,7 @@ def _plan(options: Namespace) -> dict[str, Any]:
         "remarks": demand.remarks,
     }
     try:
-        placement = _placement.place_model(demand, None, "auto", False)
+        placement, _ = _placement.place_model(demand, None, "auto", False)
     except DoesNotFitError as error:
         reason = str(error).partition("\n")[0]  # the rest is advice for Python callers
         return {**document, "fits": False, "reason": reason, "devices": [], "device_map": {}}

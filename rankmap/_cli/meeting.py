@@ -7,26 +7,26 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from rankmap import _machine, _ranks
-from rankmap._cli.impatient import ImpatientMachine, or_else_exit
+from rankmap._cli.driver_timeout import GuardedMachine, or_else_exit
 from rankmap._core.errors import LauncherError, RankmapError
-from rankmap._ranks import job
-from rankmap._ranks.team import Team
-from rankmap._rules import launcher_sets, launchers
+from rankmap._job import launcher_table, launchers
+from rankmap._job.team import ALONE, Team
+from rankmap._job.teams import has_meeting_place
+from rankmap._placement.process import PROCESS
 
 _MPI_SECONDS = 10  # for MPI_Init, where the GPU driver is known to hang
 _TORCH_SECONDS = 55
 
 
 class Meeting(NamedTuple):
-    team: Team = _ranks.ALONE
+    team: Team = ALONE
     over: str = ""  # the library that joins the ranks
     no_mpi: str = ""  # why MPI couldn't be started, where the check does without
 
 
 def meet(lone_needs_mpi: bool) -> Meeting:
     """LauncherError if this is one of several ranks that should meet, and can't."""
-    launcher = job.launcher()
+    launcher = PROCESS.job.launcher()
     if launcher and launcher.starts == "torch":
         # Variables that a script exported don't show that other ranks were started.
         return Meeting() if launcher.is_copied else _over_torch()
@@ -36,7 +36,7 @@ def meet(lone_needs_mpi: bool) -> Meeting:
     try:
         _load_mpi()
     except LauncherError as error:
-        if any(each.starts == "torch" for each in launcher_sets.present(os.environ)):
+        if any(each.starts == "torch" for each in launcher_table.present(os.environ)):
             return _over_torch()  # the job exports torch's variables, so it may not use MPI
         if is_launched:
             raise
@@ -47,7 +47,7 @@ def meet(lone_needs_mpi: bool) -> Meeting:
         with _unless_the_driver_hangs():
             mpi.Init()
     name, version = mpi.get_vendor()
-    return Meeting(_ranks.team_of(mpi.COMM_WORLD), f"{name} {version[0]}.{version[1]}")
+    return Meeting(PROCESS.teams.of(mpi.COMM_WORLD), f"{name} {version[0]}.{version[1]}")
 
 
 def _load_mpi() -> None:
@@ -65,22 +65,20 @@ def _load_mpi() -> None:
 
 
 def _over_torch() -> Meeting:
-    from rankmap._ranks import torch_teams
-
-    is_a_job = (launcher_sets.plain_number(os.environ, "WORLD_SIZE") or 1) > 1
-    if not (is_a_job and torch_teams.has_meeting_place() and find_spec("torch")):
+    is_a_job = (launcher_table.plain_number(os.environ, "WORLD_SIZE") or 1) > 1
+    if not (is_a_job and has_meeting_place() and find_spec("torch")):
         return Meeting()
     import_module("torch.distributed")
     try:
-        return Meeting(torch_teams.JobTeam("check", _TORCH_SECONDS), "torch.distributed")
+        return Meeting(PROCESS.teams.meet("check", _TORCH_SECONDS), "torch.distributed")
     except (RankmapError, ValueError) as error:
         raise LauncherError(str(error)) from None
 
 
 def _unless_the_driver_hangs() -> AbstractContextManager[None]:
     """MPI_Init may call the GPU driver too. Ask it first, and don't wait long if it hangs."""
-    machine = _machine.overrides[-1] if _machine.overrides else None
-    if isinstance(machine, ImpatientMachine):
+    machine = PROCESS.swapped[-1].machine if PROCESS.swapped else None
+    if isinstance(machine, GuardedMachine):
         with suppress(RankmapError):
             machine.visible_gpus()
         if machine.hang:

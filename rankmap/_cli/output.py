@@ -10,7 +10,7 @@ from rich.text import Text
 
 from rankmap import _vendors
 from rankmap._core.text import plain
-from rankmap._rules import launcher_sets
+from rankmap._job import launcher_table
 
 
 def short_name(kind: str, name: str) -> str:
@@ -21,7 +21,7 @@ def short_name(kind: str, name: str) -> str:
 class Screen:
     def __init__(self) -> None:
         # Open MPI gives a rank a terminal even when its own output goes to a log.
-        is_terminal = False if launcher_sets.present(os.environ) else None
+        is_terminal = False if launcher_table.present(os.environ) else None
         # Long lines stay whole, so that a log can be searched.
         self._console = Console(soft_wrap=True, force_terminal=is_terminal)
 

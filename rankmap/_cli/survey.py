@@ -1,5 +1,6 @@
 """Collecting what `check` reports from a running job."""
 
+import ctypes
 import os
 import sys
 from argparse import Namespace
@@ -9,24 +10,38 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import cast
 
-from rankmap import _budget, _frameworks, _ranks, _vendors
-from rankmap._bind import bind
-from rankmap._binding.planning import plan_own_part
-from rankmap._cli import mpi_support
-from rankmap._cli.impatient import SECONDS, or_else_exit
+from rankmap import _frameworks, _vendors
+from rankmap._budgets.budget import nbytes_avail_mapper
+from rankmap._cli.driver_timeout import SECONDS, or_else_exit
+from rankmap._cli.reports import GpuReport, RankReport
+from rankmap._core import processes
 from rankmap._core.errors import LauncherError, MemoryQueryError, RankFailedError, RankmapError
-from rankmap._core.records import Assignment, GpuStatus, Launch, Reading, Topology, VisibleGpus
+from rankmap._core.records import (
+    NO_GPUS,
+    Assignment,
+    Gpu,
+    Labels,
+    Launch,
+    Topology,
+    VisibleGpus,
+)
 from rankmap._core.text import host_name, size
-from rankmap._device import insist_on_gpu
-from rankmap._machine.machine import Machine
-from rankmap._ranks import Comm, job
-from rankmap._ranks.team import Team
-from rankmap._rules import launcher_sets, policies, ports
-from rankmap._rules.reports import RankReport
+from rankmap._job import launcher_table
+from rankmap._job.team import ALONE, Team
+from rankmap._job.teams import Comm
+from rankmap._memory.reading import Caller
+from rankmap._node import ports
+from rankmap._node.machine import Machine
+from rankmap._placement import policies
+from rankmap._placement.bind import bind
+from rankmap._placement.device import insist_on_gpu
+from rankmap._placement.planning import own_part
+from rankmap._placement.process import PROCESS, State
+from rankmap._placement.requests import Request
+from rankmap._placement.sharers import shares_of
 
 Errors = list[tuple[str, str]]
-_NO_GPUS = VisibleGpus((), "")
-_NO_DEVICE = Assignment(None, 0, "")
+_NO_DEVICE = Assignment()
 _NO_LAUNCH = Launch(None, 1, False, 1, "")
 
 
@@ -45,24 +60,24 @@ def noting(errors: Errors) -> Iterator[None]:
         errors.append(as_finding(error))
 
 
-def this_rank(team: Team, machine: Machine, options: Namespace) -> RankReport:
+def this_rank(team: Team, state: State, options: Namespace) -> RankReport:
     """Collective. A rank with a fault takes part as one on the CPU, so the others get answers."""
     errors: Errors = []
-    launch, visible, mine = _NO_LAUNCH, _NO_GPUS, _NO_DEVICE
+    machine = state.machine
+    launch, visible, mine = _NO_LAUNCH, NO_GPUS, _NO_DEVICE
     with team.call("check"):
         leader = team.neighbour_objects(team.rank)[0]
         (counts_differ,) = team.on_any_rank(options.gpus != 1)
     with noting(errors):
-        launch = job.locate(team)
+        launch = PROCESS.job.locate(team)
         visible = machine.visible_gpus() if options.gpus else visible
     # Where the plan needs no messages, one rank's fault is no other's.
     is_by_number = options.policy in policies.BY_NUMBER and not counts_differ
-    planners = _ranks.ALONE if is_by_number else team
-    gpus = 1 if errors else options.gpus
+    planners = ALONE if is_by_number else team
+    caller = Caller(team, launch, machine, state.job, state.claims)
+    wanted = Request(fixed=_NO_DEVICE) if errors else Request(gpus=options.gpus)
     with noting(errors), planners.call("check"):
-        planned = plan_own_part(
-            planners, machine, launch, options.policy, visible=visible, gpus=gpus
-        )
+        planned = own_part(caller._replace(team=planners), options.policy, wanted)
         mine = _NO_DEVICE if errors else planned
     report = RankReport(team.rank, host_name(), leader, launch.local_rank, os.getpid())
     if launch.disagreement and not errors:
@@ -73,7 +88,7 @@ def this_rank(team: Team, machine: Machine, options: Namespace) -> RankReport:
         report = with_device(report, machine, visible, mine, options.require_gpu, errors)
     with noting(errors), team.call("check"):
         counted = mine if report.memory else _NO_DEVICE
-        shares = _budget.agree_on_shares(team, machine, launch, counted, disk=machine.disk(None))
+        shares = shares_of(caller, counted, disk=machine.disk(None))
         report = report._replace(shares=shares if report.memory else None)
     with noting(errors):
         topology = machine.topology(report.machine.gpus, launch)
@@ -81,11 +96,11 @@ def this_rank(team: Team, machine: Machine, options: Namespace) -> RankReport:
         report = with_place(report, topology, cores.pinned, team.rank == leader)
         threads = {"threads": os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()}
         report = report._replace(
-            threads=launcher_sets.plain_number(threads, "threads") or 1,
+            threads=launcher_table.plain_number(threads, "threads") or 1,
             port=ports.named_in(os.environ, topology.ports) or report.port,
         )
     if team.uses_mpi and team.size > 1 and report.labels:
-        report = mpi_support.added_to(report, report.labels)
+        report = _with_mpi_support(report, report.labels)
     return report._replace(errors=tuple(dict.fromkeys(errors)))
 
 
@@ -122,20 +137,24 @@ def with_device(
         report = report._replace(memory=machine.tightest_memory(mine.gpu))
     if mine.gpu:
         node, vendor = machine.node(), _vendors.of(mine.gpu.kind)
-        daemon = machine.has_sharing_daemon()
-        report = report._replace(machine=node, labels=vendor.labels, sharing_daemon=daemon)
-        with noting(errors):
-            report = report._replace(status=machine.status(mine.gpu))
-        for gpu, _ in mine.further:
-            figures: tuple[Reading | None, GpuStatus] = None, GpuStatus()
-            with noting(errors):
-                figures = machine.tightest_memory(gpu), machine.status(gpu)
-            report = report._replace(further=(*report.further, figures))
+        of_gpus = tuple(_of_gpu(machine, gpu, errors) for gpu in mine.gpus)
+        report = report._replace(machine=node, labels=vendor.labels, of_gpus=of_gpus)
         if vendor.may_count_otherwise(node):
             with noting([]):  # a mask of UUIDs works even where the driver won't give the order
                 order = machine.order(machine.env)
                 report = report._replace(order=tuple(gpu.physical_index for gpu in order))
     return report
+
+
+def _of_gpu(machine: Machine, gpu: Gpu, errors: Errors) -> GpuReport:
+    found = GpuReport()
+    with noting(errors):
+        found = GpuReport(takes_one_process=machine.takes_one_process(gpu))
+        found = found._replace(memory=machine.tightest_memory(gpu))
+        holders = machine.occupancy(gpu).largest_first()
+        named = tuple((pid, processes.name_of(pid) or "", nbytes) for pid, nbytes in holders)
+        found = found._replace(holders=named)
+    return found
 
 
 def allocate(team: Team, report: RankReport, options: Namespace) -> RankReport:
@@ -149,7 +168,7 @@ def allocate(team: Team, report: RankReport, options: Namespace) -> RankReport:
         stuck = f"{host_name()} waited {SECONDS} s for the ranks to bind: a GPU driver hangs."
         with or_else_exit(SECONDS, stuck):
             bind(comm, policy=options.policy, gpus=options.gpus)
-        shares = _budget.nbytes_avail_mapper(comm).devices
+        shares = nbytes_avail_mapper(comm).devices
         held: list[object] = []
         with team.call("check --allocate"):  # no rank leaves this block before all have allocated
             for device, share in shares.items():
@@ -181,3 +200,30 @@ def _import_framework() -> None:
 def _no_framework(cause: object) -> RankmapError:
     names = " or ".join(_frameworks.able_to("allocate"))
     return RankmapError(f"--allocate needs {names} ({cause}).\nInstall rankmap's {names} extra.")
+
+
+_CRAYS_SWITCH = "MPICH_GPU_SUPPORT_ENABLED"
+
+
+def _with_mpi_support(report: RankReport, labels: Labels) -> RankReport:
+    """Ask the running MPI whether it takes buffers that are on a GPU."""
+    mpi = sys.modules["mpi4py.MPI"]
+    # As the linker would look: what is global, and then what mpi4py's module depends on.
+    scopes = ctypes.CDLL(None), ctypes.CDLL(mpi.__file__)
+    found = ([getattr(s, name) for s in scopes if hasattr(s, name)] for name in labels.mpi_queries)
+    answers = [functions[0]() for functions in found if functions]
+    is_aware = any(answer == 1 for answer in answers) if answers else None
+    fix = "copy them to the host first, or load a GPU-aware MPI"
+    if "CRAY MPICH" in mpi.Get_library_version().upper():
+        is_aware = os.environ.get(_CRAYS_SWITCH, "0").strip() not in ("", "0")
+        fix = f"set {_CRAYS_SWITCH}=1"
+    message = {
+        True: f"This MPI is GPU-aware: it takes {labels.runtime} buffers as they are.",
+        False: f"This MPI is not GPU-aware. To send {labels.runtime} buffers, {fix}.",
+        None: "This MPI doesn't say whether it is GPU-aware. Its manual will.",
+    }[is_aware]
+    return report._replace(
+        gpu_aware=is_aware,
+        avoids_ipc=os.environ.get("MPICH_GPU_IPC_ENABLED", "").strip() == "0",
+        remarks=(*report.remarks, ("gpu-aware-mpi", message)),
+    )

@@ -1,1 +1,1 @@
-"""What every other part uses: errors, records, text, and reading small files."""
+"""What every other folder uses: errors, records, text, files, processes and timeouts."""

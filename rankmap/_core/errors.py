@@ -1,7 +1,6 @@
-"""The errors that rankmap raises, and the checks that its numeric arguments share."""
+"""The errors that rankmap raises."""
 
-import operator
-import re
+from importlib import import_module
 from typing import Any, TypeVar
 
 _Class = TypeVar("_Class", bound=type)
@@ -29,13 +28,11 @@ class NoDeviceError(RankmapError):
         super().__setstate__(fields)
 
 
-@public
 class NoSuchOrdinalError(NoDeviceError, ValueError):
     """Either the argument or the machine may be at fault, so callers may catch either."""
 
-    __qualname__ = "NoDeviceError"  # this class is private, so it goes by its public base
-
     def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle may name only public classes, so this one is stored as its base with a mark.
         return NoDeviceError, self.args, {**vars(self), "_is_value_error": True}
 
 
@@ -73,31 +70,15 @@ def describe_error(error: BaseException | None) -> str:
         return name
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    """Return an argument as an int. numpy's and sympy's integers count; a bool does not."""
+def import_extra(name: str, extra: str, user: str) -> Any:
+    """Import a module that one of rankmap's extras installs. `user` is the call that needs it."""
     try:
-        if isinstance(value, bool):
-            raise TypeError
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(
-            f"{name} is {value!r}, a {type(value).__name__}; it must be an integer."
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if extra == name and error.name != name:
+            raise  # it is installed, but broken
+        raise ModuleNotFoundError(
+            f"{user} needs {error.name}, which isn't installed.\nInstall rankmap with its "
+            f'{extra} extra: pip install ".[{extra}]" in a checkout.',
+            name=error.name,
         ) from None
-    if number < least:
-        limit = f"at least {least}" if least else "0 or more, not negative"
-        raise ValueError(f"{name} is {number}; it must be {limit}.")
-    return number
-
-
-def byte_count(name: str, value: Any) -> int:
-    """Return a size as an int. It is a number of bytes, or text such as "20GiB"."""
-    if not isinstance(value, str):
-        return whole_number(name, value, 0)
-    found = re.fullmatch(
-        r"([0-9]{1,18})(\.[0-9]{1,9})? *(?:([KMGT])(?:i?B|i)?|B)?", value.strip(), re.I
-    )
-    if not found or (found[2] and not found[3]):
-        raise ValueError(f"{name} is {value!r}; it must be a number of bytes, or such as '20GiB'.")
-    # GB means GiB, as it does in the names of GPUs.
-    unit = 1 << 10 * " KMGT".index((found[3] or " ").upper())
-    return int(found[1]) * unit + int(float(found[2] or 0) * unit)

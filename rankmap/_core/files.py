@@ -2,33 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 
-def read(path: str, at_once: bool = False) -> str | None:
-    """A file's text, or None if it can't be read.
-
-    With `open`, which is three times as slow, a repeat budget misses the benchmark's goal.
-    `at_once` is for a short file that the kernel writes in one piece.
-    """
+def read(path: str) -> str | None:
+    """A file's text, or None if it can't be read."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
     except OSError:
         return None
-    try:
-        data = os.read(descriptor, 65536)
-        while not at_once and (chunk := os.read(descriptor, 65536)):
-            data += chunk
-        return os.fsdecode(data)
-    except OSError:
-        return None
-    finally:
-        os.close(descriptor)
 
 
 def number(path: str) -> int | None:
-    text = (read(path, at_once=True) or "").strip()
+    text = (read(path) or "").strip()
     return int(text) if text.isdecimal() else None
 
 
@@ -55,25 +43,6 @@ def numbered_names(folder: str, prefix: str = "") -> list[int]:
     """In order, the numbers of a folder's entries that are a number after `prefix`."""
     rests = (name.removeprefix(prefix) for name in names(folder) if name.startswith(prefix))
     return sorted(int(rest) for rest in rests if rest.isdecimal())
-
-
-def ancestors(of: int = 0) -> Iterator[tuple[str, str]]:
-    """The id and the name of each process above this or another. A container may hide them."""
-    process = str(os.getppid())
-    if of:
-        process = [*(read(f"/proc/{of}/stat") or "").rpartition(") ")[2].split(), "0", "0"][1]
-    while stat := read(f"/proc/{process}/stat"):
-        name, _, rest = stat.partition("(")[2].rpartition(") ")
-        yield process, name
-        process = rest.split()[1]
-
-
-def environment(process: str) -> dict[str, str]:
-    """The environment that a process was started with, whatever it has set since."""
-    entries = (
-        entry.partition("=") for entry in (read(f"/proc/{process}/environ") or "").split("\0")
-    )
-    return {name: value for name, sign, value in entries if name and sign}
 
 
 def cpu_list(path: str) -> frozenset[int]:
@@ -113,3 +82,25 @@ def above_the_streams(descriptor: int) -> int:
         return above_the_streams(os.dup(descriptor))
     finally:
         os.close(descriptor)
+
+
+class Mount(NamedTuple):
+    device: str  # "<major>:<minor>"
+    root: str
+    point: str
+    kind: str
+    options: list[str]
+
+
+def mounts() -> list[Mount]:
+    """In the kernel's order, so a later one covers an earlier one at the same point."""
+    found = []
+    for line in (read("/proc/self/mountinfo") or "").splitlines():
+        before, _, after = (part.split(" ") for part in line.partition(" - "))
+        if len(before) >= 5 and len(after) >= 3:
+            root, point = (
+                re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
+                for path in before[3:5]
+            )
+            found.append(Mount(before[2], root, point, after[0], after[2].split(",")))
+    return found

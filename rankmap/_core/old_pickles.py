@@ -1,4 +1,4 @@
-"""The private names that pickles from release 0.1.0 ask for.
+"""The private names that stored pickles ask for.
 
 This module answers to the names of the modules that held them. Their records load as bare tuples,
 which each public class's `__setstate__` turns into today's state.
@@ -7,8 +7,10 @@ which each public class's `__setstate__` turns into today's state.
 import sys
 from typing import Any
 
-_MODULES = ("_autobatch", "_errors", "_records", "_rules.shares")
-_RECORDS = ("Choice", "Gpu", "Pool", "Shares", "Spread", "Term")
+# `_memory` is a folder now, and passes such a request on.
+_MODULES = "_autobatch", "_budget", "_device", "_errors", "_records"
+_RULES = "_rules", "_rules.search", "_rules.shares"
+_RECORDS = "Bracket", "Choice", "Gpu", "Pool", "Shares", "Spread", "Term"
 
 
 class _OldRecord(tuple[Any, ...]):
@@ -19,10 +21,10 @@ class _OldRecord(tuple[Any, ...]):
 def __getattr__(name: str) -> Any:
     if name in _RECORDS:
         return _OldRecord
-    if name == "AutoBatch" or name.endswith("Error"):
+    if name in sys.modules["rankmap"].__all__:
         return getattr(sys.modules["rankmap"], name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def register() -> None:
-    sys.modules.update({f"rankmap.{name}": sys.modules[__name__] for name in _MODULES})
+    sys.modules.update({f"rankmap.{name}": sys.modules[__name__] for name in _MODULES + _RULES})

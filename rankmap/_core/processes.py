@@ -1,51 +1,113 @@
-"""Other processes of this node, from /proc."""
+"""The other processes of this node. A container may hide some of them."""
 
 import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
+
+import psutil
 
 from rankmap._core import files
 
 
-class Process(NamedTuple):
-    pid: int
-    name: str
-    parent: int
-    born: int  # in ticks since boot, which tells it from a later process with its pid
-    status: int | None  # as `wait` gives it, once it has ended and until its parent asks
-
-
-def look(pid: int) -> Process | None:
-    name, _, rest = (files.read(f"/proc/{pid}/stat", at_once=True) or "").rpartition(") ")
-    if len(fields := rest.split()) < 20:
+def name_of(pid: int) -> str | None:
+    """A process's name, or None if it can't be seen."""
+    try:
+        return psutil.Process(pid).name()
+    except psutil.Error:
         return None
-    # A first thread that has ended shows as a zombie while the others run.
-    has_ended = fields[0] in "ZX" and int(fields[17]) <= 1
-    status = int(fields[49] if len(fields) > 49 else 0) if has_ended else None
-    return Process(pid, name.partition("(")[2], int(fields[1]), int(fields[19]), status)
 
 
-def is_running(pid: int, born: int) -> bool:
-    process = look(pid)
-    return process is not None and process.born == born and process.status is None
+def ancestors(pid: int) -> Iterator[int]:
+    """The processes above one, nearest first."""
+    with suppress(psutil.Error):
+        while pid := psutil.Process(pid).ppid():
+            yield pid
 
 
 def descends_from(pid: int, ancestor: int) -> bool:
     """A process counts as its own descendant."""
-    return pid == ancestor or any(each == str(ancestor) for each, _ in files.ancestors(pid))
+    return pid == ancestor or ancestor in ancestors(pid)
+
+
+def environment(pid: int | str = "self") -> dict[str, str]:
+    """The environment that a process was started with, whatever it has set since.
+
+    psutil's call turns a carriage return into a newline, and `exec` must pass values on unchanged.
+    """
+    text = files.read(f"/proc/{pid}/environ") or ""
+    entries = (entry.partition("=") for entry in text.split("\0"))
+    return {name: value for name, sign, value in entries if name and sign}
+
+
+class Life(NamedTuple):
+    """The two facts of a process that psutil doesn't give."""
+
+    born: int  # in ticks since boot, which tells it from a later process with its pid
+    status: int | None  # as `wait` gives it, once it has ended and until its parent asks
+
+
+def life_of(pid: int) -> Life | None:
+    fields = (files.read(f"/proc/{pid}/stat") or "").rpartition(") ")[2].split()
+    if len(fields) < 20:
+        return None
+    state, threads, born = fields[0], int(fields[17]), int(fields[19])
+    # A first thread that has ended shows as a zombie while the others run.
+    if state not in "ZX" or threads > 1:
+        return Life(born, None)
+    return Life(born, int(fields[49]) if len(fields) > 49 else 0)
+
+
+def is_running(pid: int, born: int) -> bool:
+    return life_of(pid) == Life(born, None)
 
 
 class Family:
-    """A process and its descendants. Each look reads only the processes that are new."""
+    """A process and its descendants. One that has been seen stays a member if its parent ends."""
 
     def __init__(self, root: int) -> None:
-        self._members, self._seen = {root}, {str(root), str(os.getpid())}
+        self._members, self._seen = {root}, {root, os.getpid()}
 
     def members(self) -> set[int]:
-        present = set(os.listdir("/proc"))
-        new = (look(int(name)) for name in present - self._seen if name.isdecimal())
-        self._members = {pid for pid in self._members if str(pid) in present}
-        for process in sorted(filter(None, new), key=lambda each: (each.born, each.pid)):
-            if process.parent in self._members:
-                self._members.add(process.pid)
+        present = set(psutil.pids())
+        parents = {pid: next(ancestors(pid), 0) for pid in present - self._seen}
+        self._members &= present
         self._seen = present
+        while born := {
+            pid for pid in parents.keys() - self._members if parents[pid] in self._members
+        }:
+            self._members |= born
         return self._members
+
+
+class Turn:
+    """Taking turns on a node, with no file and no daemon.
+
+    It is a name in Linux's abstract socket namespace, which is free again once its holder is gone.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = f"\0rankmap-{os.getuid()}-{name}"
+        self._socket: socket.socket | None = None
+
+    def take(self, seconds: float = 0) -> bool:
+        deadline = time.monotonic() + seconds
+        while True:
+            with suppress(OSError):
+                self._socket = self._socket or socket.socket(socket.AF_UNIX)
+                self._socket.bind(self._name)
+                return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.005)
+
+    def give_back(self) -> None:
+        if self._socket:
+            self._socket.close()
+
+    def keep(self) -> None:
+        """Hold it until this process ends."""
+        if self._socket:
+            self._socket.detach()

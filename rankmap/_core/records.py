@@ -1,10 +1,16 @@
 """The frozen records that probes fill in and rules decide from."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 MIB = 1 << 20
 MOST_BYTES = 1 << 60  # a limit of this or more is no limit
+# An estimate of a context, above the 107 to 555 MiB that public reports give.
+CONTEXT = 640 * MIB
+# Not all free bytes can be allocated: public logs show gaps of up to 33 MiB, and torch's expandable
+# segments round up by as much as 20. No context is as small as this.
+MARGIN = 64 * MIB
+PAGE = 2 * MIB  # drivers hand out device memory in these
 
 # What holds some bytes. "cap" and "rlimit" are limits on one process's device and host memory,
 # "grant" is what a scheduler allows a node's ranks, and "network" is a whole job's file system.
@@ -25,15 +31,22 @@ class Gpu(NamedTuple):
     pci_bus_id: str
     unified: bool = False
     parent: str = ""  # a slice's, partition's or tile's card, by UUID
-    instance: str = ""  # a slice's "<GPU instance>/<compute instance>", or a tile's number
+    instance: str = ""  # which part of that card it is, in its vendor's notation
     integrated: bool = False  # it is part of the CPU's package
     model: int = 0  # its PCI device id, where the vendor's rules need that
+    tile: int | None = None  # its number on the card, where the vendor's tool shows one
 
     @property
     def number(self) -> str:
         """For people to read: `physical_index`, and after it a tile's own number."""
-        tile = f".{self.instance}" if self.instance.isdecimal() else ""
-        return f"{self.physical_index}{tile}"
+        if self.tile is None:
+            return str(self.physical_index)
+        return f"{self.physical_index}.{self.tile}"
+
+    @property
+    def card(self) -> str:
+        """The UUID of the whole card."""
+        return self.parent or self.uuid
 
 
 class Node(NamedTuple):
@@ -96,6 +109,10 @@ class VisibleGpus(NamedTuple):
     origin: str  # ends "2 GPUs ...", or says why there are none
     ignored: str = ""  # the mask entries that had no effect, as a sentence
 
+    def assign(self, gpus: Sequence[Gpu], reason: str) -> "Assignment":
+        """Give a rank some of these GPUs."""
+        return Assignment(tuple(gpus), tuple(map(self.gpus.index, gpus)), reason)
+
 
 class Reading(NamedTuple):
     """One look at a GPU's memory, the RAM, a cgroup or a file system."""
@@ -111,8 +128,9 @@ class Reading(NamedTuple):
 
     def read_from(self, source: str) -> "Reading":
         """The same, with a source that owns up to any doubt."""
-        warning = self.doubt and f"; free may be false: {self.doubt}"
-        return self._replace(source=source + warning)
+        if self.doubt:
+            source += f"; free may be false: {self.doubt}"
+        return self._replace(source=source)
 
 
 class Host(NamedTuple):
@@ -122,20 +140,11 @@ class Host(NamedTuple):
     skipped: Sequence[str] = ()  # the limits that couldn't be read, and why
 
 
-class GpuProcess(NamedTuple):
-    """A process with memory on a GPU."""
-
-    pid: int
-    name: str
-    nbytes: int
-
-
 class GpuStatus(NamedTuple):
     """What is known of a GPU besides its identity and its memory."""
 
     exclusive: bool = False
     cpus: frozenset[int] = frozenset()
-    processes: tuple[GpuProcess, ...] = ()
 
 
 class Cores(NamedTuple):
@@ -221,14 +230,13 @@ class PolicyPosition(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """What a rank is given. It is on the CPU if `gpu` is None."""
+    """What a rank is given. With no GPUs it is on the CPU."""
 
-    gpu: Gpu | None
-    ordinal: int
-    reason: str
+    gpus: tuple[Gpu, ...] = ()  # the current one first
+    ordinals: tuple[int, ...] = ()  # their numbers in this process
+    reason: str = ""
     position: PolicyPosition | None = None  # None for a GPU that was picked by hand
     cores: frozenset[int] = frozenset()  # to pin it to, if any
-    further: tuple[tuple[Gpu, int], ...] = ()  # its other GPUs, with their ordinals
     whole_cores: int = 0  # how many cores the threads in `cores` are on, under the topology policy
     port: Port | None = None
     # The local ranks on each GPU, by UUID, where `position` can't tell them.
@@ -237,73 +245,27 @@ class Assignment(NamedTuple):
     abstains: bool = False  # it asked for no GPU
 
     @property
-    def gpus(self) -> tuple[Gpu, ...]:
-        return (self.gpu, *(gpu for gpu, _ in self.further)) if self.gpu else ()
+    def gpu(self) -> Gpu | None:
+        """The current GPU."""
+        return self.gpus[0] if self.gpus else None
+
+    @property
+    def ordinal(self) -> int:
+        return self.ordinals[0] if self.ordinals else 0
 
     def one_by_one(self) -> "list[Assignment]":
         """An assignment for each of its GPUs."""
-        pairs = [(self.gpu, self.ordinal), *self.further] if self.gpu else []
-        return [self._replace(gpu=gpu, ordinal=ordinal, further=()) for gpu, ordinal in pairs]
+        pairs = zip(self.gpus, self.ordinals, strict=True)
+        return [self._replace(gpus=(gpu,), ordinals=(ordinal,)) for gpu, ordinal in pairs]
 
     def starting_with(self, first: Gpu) -> "Assignment":
         """The same GPUs, with another of them current."""
-        assert self.gpu
-        pairs = [(self.gpu, self.ordinal), *self.further]
-        (gpu, ordinal), *rest = sorted(pairs, key=lambda pair: pair[0].uuid != first.uuid)
-        return self._replace(gpu=gpu, ordinal=ordinal, further=tuple(rest))
+        pairs = zip(self.gpus, self.ordinals, strict=True)
+        gpus, ordinals = zip(
+            *sorted(pairs, key=lambda pair: pair[0].uuid != first.uuid), strict=True
+        )
+        return self._replace(gpus=gpus, ordinals=ordinals)
 
 
-class Claim(NamedTuple):
-    """A live process's word that it is on some GPUs."""
-
-    kind: str
-    levels: Mapping[str, int]  # by UUID, what the process may hold in all, with its context
-    job: str  # "" for a lone process
-    local_rank: int
-    name: str
-    token: str  # the same for all of a process's claims
-    pid: int  # 0 if it has none in this namespace
-    uid: int
-
-
-class Claimed(NamedTuple):
-    """The claims on a pool, this rank's among them."""
-
-    unspent: int
-    promised: int  # this rank's part of that, less its context
-    is_claimant: bool
-    is_the_jobs: bool  # its claim is that of a wrapper around the whole job
-    claimants: int
-    sharers: int  # those with which a rank that has no claim divides the rest
-    others: tuple[str, ...]  # for people to read
-
-
-class Pool(NamedTuple):
-    """One rank's reading of one limit."""
-
-    tier: str  # "device", "host" or "disk"
-    key: str
-    free: int
-    overhead: int  # what this rank will take from it before its first allocation
-    source: str
-    scope: str  # who else draws on it: the ranks of this "gpu", "node" or "job", or no other "rank"
-    contexts: bool = False  # whether other ranks' contexts come out of it
-    kind: Kind = "gpu"
-    spans: tuple[str, ...] = ()  # as in Reading
-    held: int = 0  # the part of `overhead` that this rank holds already, and `free` doesn't show
-    claims: Claimed | None = None
-    # Its GPU spreads every block evenly over this many pools, so `free` is that many times its own.
-    stripes: int = 1
-
-
-class Frozen:
-    """The base of public results, which unlike the records above must not act as tuples.
-
-    Importing `dataclasses` for this would miss the benchmark's goal for a first answer.
-    """
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError(f"{type(self).__name__} is read-only: can't set {name!r}")
-
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError(f"{type(self).__name__} is read-only: can't delete {name!r}")
+NO_GPUS = VisibleGpus((), "")
+ABSTAINS = Assignment(reason="it asked for no GPU", abstains=True)

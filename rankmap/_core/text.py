@@ -10,6 +10,11 @@ def host_name() -> str:
     return os.uname().nodename
 
 
+def node_name() -> str:
+    # Hydra can run several nodes on one host, and then only its own name for them differs.
+    return os.environ.get("PMI_HOSTNAME") or host_name()
+
+
 def gpu_on_host(gpu: Gpu) -> str:
     return f"GPU {gpu.number} on {host_name()}"
 
@@ -47,11 +52,13 @@ def ranges(numbers: Iterable[int], most: int = 6) -> str:
         step = values[last] - values[first]
         while last + 1 < len(values) and values[last + 1] - values[last] == step:
             last += 1
-        if last - first < (2 if step == 1 else 4):
+        shortest = 3 if step == 1 else 5
+        if last - first + 1 < shortest:
             last = first
             parts.append(str(values[first]))
         else:
-            parts.append(f"{values[first]}-{values[last]}{'' if step == 1 else f' by {step}'}")
+            run = f"{values[first]}-{values[last]}"
+            parts.append(run if step == 1 else f"{run} by {step}")
         first = last + 1
     return ", ".join(parts)
 

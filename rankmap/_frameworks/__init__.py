@@ -1,60 +1,65 @@
-"""The array libraries that the program has imported. Nothing here imports one."""
+"""The array libraries that the program has imported. Nothing here imports one.
+
+Other folders import from this file alone.
+"""
 
 import sys
+from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import Any
 
-if TYPE_CHECKING:
-    from rankmap._frameworks.base import ArrayLibrary, Framework
+from rankmap._frameworks.base import ArrayLibrary, Framework, Limit, Usage
 
-# Each has a file of its name here, with an `Adapter`. That is imported only once the library is.
-FRAMEWORKS = [
-    "torch",
-    "cupy",
-    "jax",
-]
+__all__ = ["ArrayLibrary", "Framework", "Limit", "Usage"]
+
+# Each has a file of its name here, with an `Adapter`.
+FRAMEWORKS = ["torch", "cupy", "jax"]
 _CPU_ONLY = ["numpy"]
-_owners: "dict[type, ArrayLibrary]" = {}
 
 
-def imported() -> "list[Framework]":
+def imported() -> list[Framework]:
     """The imported libraries that can compute on a GPU."""
-    return [_adapter(name) for name in FRAMEWORKS if name in sys.modules and _is_ready(name)]
+    return [adapter(name, module) for name in FRAMEWORKS if (module := _ready(name))]
 
 
-def following(kind: str) -> "list[Framework]":
+def following(kind: str) -> list[Framework]:
     """Those that `bind` puts on a GPU of that kind."""
     return [each for each in imported() if each.follows(kind)]
 
 
-def adapters() -> "list[type[Framework]]":
+def built_for(kind: str) -> list[Framework]:
+    return [each for each in imported() if each.kind() == kind]
+
+
+def adapters() -> list[type[Framework]]:
     """Every framework's class, whether or not its library is imported or installed."""
     return [import_module(f"{__name__}.{name}").Adapter for name in FRAMEWORKS]
 
 
 def able_to(method: str) -> list[str]:
     """The names of the frameworks that have this optional method."""
-    return [adapter.name for adapter in adapters() if method in vars(adapter)]
+    return [each.name for each in adapters() if method in vars(each)]
 
 
-def owner_of(array: object) -> "ArrayLibrary | None":
+def owner_of(array: object) -> ArrayLibrary | None:
     """The library whose array this is."""
-    # Without the cache a settled AutoBatch misses the benchmark's goal.
-    if owner := _owners.get(type(array)):
-        return owner
-    libraries = (_adapter(name) for name in (*_CPU_ONLY, *FRAMEWORKS) if _is_ready(name))
-    if owner := next((library for library in libraries if library.owns(array)), None):
-        _owners[type(array)] = owner
-    return owner
+    for name in (*_CPU_ONLY, *FRAMEWORKS):
+        if module := _ready(name):
+            library: ArrayLibrary = adapter(name, module)
+            if library.owns(array):
+                return library
+    return None
 
 
-def _is_ready(name: str) -> bool:
+def _ready(name: str) -> ModuleType | None:
     module = sys.modules.get(name)
-    # Another thread may be partway through the import.
-    return module is not None and not getattr(module.__spec__, "_initializing", False)
+    if module is None or getattr(module.__spec__, "_initializing", False):
+        return None  # another thread may be partway through the import
+    return module
 
 
-def _adapter(name: str) -> "Framework":
-    path = f"{__name__}.{name}"
-    adapter: Framework = import_module(path).Adapter(sys.modules[name])
-    return adapter
+@cache
+def adapter(name: str, module: ModuleType) -> Any:
+    """An imported library has one adapter, which may remember what it has changed there."""
+    return import_module(f"{__name__}.{name}").Adapter(module)

@@ -5,8 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from rankmap import _vendors
-from rankmap._frameworks.base import Framework, Usage
-from rankmap._frameworks.limits import Limit, fraction_of, number_in
+from rankmap._frameworks.base import Framework, Limit, Usage, fraction_of, number_in
 
 _CAP = "CUPY_GPU_MEMORY_LIMIT"
 

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
+from importlib.metadata import entry_points
 from typing import Any
 
-from rankmap import _machine
-from rankmap._frameworks.base import Framework, Usage
-from rankmap._frameworks.limits import Limit, fraction_of, number_in
+from rankmap._frameworks.base import Framework, Limit, Usage, fraction_of, number_in
+from rankmap._node.machine import set_variables
 
 _PLATFORMS = {"cuda": "cuda", "rocm": "rocm", "xpu": "oneapi"}  # by `Device.kind`
 # JAX refuses to start with both. Older releases know only the first.
@@ -21,36 +21,15 @@ _MEMORY = *_FRACTIONS, _PREALLOCATE
 _LOCAL_IDS = "JAX_LOCAL_DEVICE_IDS"
 _EARLIER = "Call bind before JAX's first computation, or start the program with `rankmap exec"
 
-# For each setting that rankmap has changed: its value now, and the one that the user left.
-_changed: dict[str, tuple[Any, Any]] = {}
-
 
 @cache
 def _plugins() -> str:
     """The names of the installed plugins, as JAX would find them. None is loaded."""
-    from importlib.metadata import entry_points
-
     folders = getattr(sys.modules.get("jax_plugins"), "__path__", [])
     names = [module.name for module in pkgutil.iter_modules(folders)]
     names += (point.value for point in entry_points(group="jax_plugins"))
     listed = os.environ.get("PJRT_NAMES_AND_LIBRARY_PATHS", "").split(",")
     return " ".join([*names, *(entry.partition(":")[0] for entry in listed)])
-
-
-def _users(name: str, now: Any) -> Any:
-    """A setting's value, but for what rankmap did to it."""
-    ours, before = _changed.get(name, (now, now))
-    return before if now == ours else now
-
-
-def _note(name: str, now: Any, value: Any, undo: ExitStack) -> None:
-    undo.callback(_changed.update, {name: _changed.get(name, (now, now))})
-    _changed[name] = value, _users(name, now)
-
-
-def _export(name: str, value: str, undo: ExitStack) -> None:
-    _note(name, os.environ.get(name), value, undo)
-    _machine.LIVE.set_variables({name: value}, undo)
 
 
 class Adapter(Framework):
@@ -59,6 +38,21 @@ class Adapter(Framework):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._bridge: Any = sys.modules.get("jax._src.xla_bridge")  # None for a namesake
+        # For each setting that rankmap has changed: its value now, and the one that the user left.
+        self._changed: dict[str, tuple[Any, Any]] = {}
+
+    def _users(self, name: str, now: Any) -> Any:
+        """A setting's value, but for what rankmap did to it."""
+        ours, before = self._changed.get(name, (now, now))
+        return before if now == ours else now
+
+    def _note(self, name: str, now: Any, value: Any, undo: ExitStack) -> None:
+        undo.callback(self._changed.update, {name: self._changed.get(name, (now, now))})
+        self._changed[name] = value, self._users(name, now)
+
+    def _export(self, name: str, value: str, undo: ExitStack) -> None:
+        self._note(name, os.environ.get(name), value, undo)
+        set_variables(os.environ, {name: value}, undo)
 
     def owns(self, array: object) -> bool:
         return bool(self._bridge) and isinstance(array, self._module.Array)
@@ -77,7 +71,7 @@ class Adapter(Framework):
         if not self._bridge:
             return False
         platform = _PLATFORMS.get(kind, kind)
-        allowed = _users("jax_platforms", self._module.config.jax_platforms) or "gpu"
+        allowed = self._users("jax_platforms", self._module.config.jax_platforms) or "gpu"
         if not {platform, "gpu"} & set(allowed.split(",")):
             return False
         return platform in _plugins() or platform in getattr(self._bridge, "_backend_factories", ())
@@ -98,7 +92,7 @@ class Adapter(Framework):
 
     def _configure(self, name: str, value: object, undo: ExitStack) -> None:
         config = self._module.config
-        _note(name, config.values[name], value, undo)
+        self._note(name, config.values[name], value, undo)
         undo.callback(config.update, name, config.values[name])
         config.update(name, value)
 
@@ -111,7 +105,7 @@ class Adapter(Framework):
         if self.kind() == "cpu":
             return ""
         (name, now), wanted = self._option(), ",".join(map(str, ordinals))
-        if _users(name, now) != "all":
+        if self._users(name, now) != "all":
             return self._clash_with_its_cluster(now, ordinals)
         if now == "all" and not is_needed:
             return ""
@@ -122,12 +116,12 @@ class Adapter(Framework):
                 "JAX's back end has already started, so bind can't give it this rank's GPUs.\n"
                 f"{_EARLIER}`."
             )
-        platforms = _users("jax_platforms", self._module.config.jax_platforms)
+        platforms = self._users("jax_platforms", self._module.config.jax_platforms)
         self._configure("jax_platforms", platforms if ordinals else "cpu", undo)
         if ordinals:
             self._configure(name, wanted, undo)
-            if not _users(_LOCAL_IDS, os.environ.get(_LOCAL_IDS)):
-                _export(_LOCAL_IDS, wanted, undo)
+            if not self._users(_LOCAL_IDS, os.environ.get(_LOCAL_IDS)):
+                self._export(_LOCAL_IDS, wanted, undo)
         return ""
 
     def _clash_with_its_cluster(self, listed: str, ordinals: Sequence[int]) -> str:
@@ -151,9 +145,9 @@ class Adapter(Framework):
             cause = "XLA_PYTHON_CLIENT_ALLOCATOR=platform has no limit"
         if cause:
             return f"limit_memory can't cap JAX: {cause}."
-        users = {name: _users(name, os.environ.get(name)) or "" for name in _MEMORY}
+        users = {name: self._users(name, os.environ.get(name)) or "" for name in _MEMORY}
         for name, value in self.exported(limits, users, "").items():
-            _export(name, value, undo)
+            self._export(name, value, undo)
         return ""
 
     @staticmethod

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from rankmap._budget import Budget
-    from rankmap._device import Device
+    from rankmap._budgets.budget import Budget
+    from rankmap._placement.device import Device
     from rankmap._pytest_plugin.run import Run
 
 _RUN, _LEAKS = "rankmap-run", "rankmap_leaks"
@@ -82,7 +82,6 @@ def _run(config: pytest.Config) -> Run:
             f"rankmap's plugin needs pytest 8 or later, and this is {pytest.__version__}.\n"
             "Install rankmap with its pytest extra."
         )
-    from rankmap import _base  # noqa: F401
     from rankmap._pytest_plugin.run import Run
 
     if not isinstance(run := config.pluginmanager.get_plugin(_RUN), Run):

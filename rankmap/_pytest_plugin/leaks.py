@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from rankmap import _frameworks, _machine, _vendors
+from rankmap import _frameworks, _vendors
 from rankmap._core.errors import RankmapError
-from rankmap._core.records import MIB
-from rankmap._machine import spendable
-from rankmap._rules.sharing import CONTEXT
+from rankmap._core.records import CONTEXT, MIB
+from rankmap._placement.process import PROCESS
 
 # The growth that counts, by account. Outside the pools a runtime also keeps the kernels it loads.
 _LEAST = {"simulated": 1, "pools": MIB, "outside": 16 * MIB}
@@ -18,7 +17,7 @@ _LEAST = {"simulated": 1, "pools": MIB, "outside": 16 * MIB}
 
 def _held() -> Counter[str]:
     """This process's bytes by account, and its number of contexts. It opens none."""
-    held = Counter(simulated=sum(block.nbytes for block in list(spendable.blocks)))
+    held = Counter(simulated=sum(block.nbytes for block in list(PROCESS.simulated_blocks)))
     if any(vendor.has_started() for vendor in _vendors.VENDORS):
         with suppress(RankmapError):
             _add_real(held)
@@ -26,36 +25,36 @@ def _held() -> Counter[str]:
 
 
 def _add_real(held: Counter[str]) -> None:
-    machine = _machine.LIVE
+    machine = PROCESS.real.machine
     for ordinal, gpu in enumerate(machine.visible_gpus().gpus):
         if machine.may_be_open(gpu, ordinal):
-            pools = [f.usage(ordinal) for f in _frameworks.imported() if f.kind() == gpu.kind]
+            pools = [each.usage(ordinal) for each in _frameworks.built_for(gpu.kind)]
             held["pools"] += sum(pool.held - pool.cached for pool in pools)
-            if own := machine.occupancy(gpu).held_by(os.getpid().__eq__):
+            if own := machine.occupancy(gpu).held_by(lambda pid: pid == os.getpid()):
                 held["outside"] += own - sum(pool.held for pool in pools)
                 held["contexts"] += 1
 
 
-class Ledger:
+class Holdings:
     """What is held, less what belongs to no one test: contexts, and fixtures of a wider scope."""
 
     def __init__(self) -> None:
         self._excused: dict[object, Counter[str]] = {}
         self._before = self._after_call = Counter[str]()
 
-    def _level(self) -> Counter[str]:
-        level = _held()
+    def _counted(self) -> Counter[str]:
+        counted = _held()
         for growth in self._excused.values():
-            level.subtract(growth)
-        return level
+            counted.subtract(growth)
+        return counted
 
     @contextmanager
     def excusing(self, owner: object) -> Iterator[None]:
-        before = self._level()
+        before = self._counted()
         try:
             yield
         finally:
-            growth = self._level()
+            growth = self._counted()
             growth.subtract(before)
             self._excused.setdefault(owner, Counter()).update(growth)
 
@@ -66,10 +65,10 @@ class Ledger:
             self._excused.setdefault(None, Counter()).update(kept)
 
     def begin_test(self) -> None:
-        self._before = self._after_call = self._level()
+        self._before = self._after_call = self._counted()
 
     def end_call(self) -> None:
-        self._after_call = self._level()
+        self._after_call = self._counted()
 
     def leaked(self) -> int:
         """What the test took, and still holds after its teardown."""
@@ -79,7 +78,7 @@ class Ledger:
         return self._growth()
 
     def _growth(self) -> int:
-        now, before = self._level(), self._before
+        now, before = self._counted(), self._before
         growth = {name: min(now[name], self._after_call[name]) - before[name] for name in _LEAST}
         growth["outside"] -= max(0, now["contexts"] - before["contexts"]) * CONTEXT
         return sum(nbytes for name, nbytes in growth.items() if nbytes >= _LEAST[name])

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from rankmap import _machine
-from rankmap._budget import nbytes_avail_mapper
-from rankmap._core.errors import NoDeviceError, byte_count, whole_number
+from rankmap._batching import retry
+from rankmap._budgets.budget import nbytes_avail_mapper
+from rankmap._budgets.memory import memory as memory_of
+from rankmap._core.arguments import byte_count, whole_number
+from rankmap._core.errors import NoDeviceError
 from rankmap._core.text import count, host_name, size
-from rankmap._device import visible_devices
-from rankmap._memory import memory as memory_of
+from rankmap._placement.device import visible_devices
+from rankmap._placement.process import PROCESS
 from rankmap.testing import simulate
 
 
@@ -77,8 +79,6 @@ def reason_to_skip(needs: Needs | None, team: Any) -> str:
 
 def give_back_caches(team: Any) -> None:
     """Collective. What earlier tests left in the allocators' pools would count as taken."""
-    from rankmap._batching import retry
-
-    if retry.is_on_a_gpu() and not _machine.current().simulated:
+    if retry.is_on_a_gpu() and not PROCESS.state().machine.simulated:
         retry.clear_up()
     team.barrier()

@@ -7,11 +7,12 @@ from importlib import import_module
 
 import pytest
 
-from rankmap import _ranks
 from rankmap._core.errors import RankFailedError, RankmapError
 from rankmap._core.text import host_name
-from rankmap._ranks import job
-from rankmap._ranks.team import Team
+from rankmap._job.job import is_running
+from rankmap._job.team import ALONE, Team
+from rankmap._job.teams import has_meeting_place
+from rankmap._placement.process import PROCESS
 
 _END = "the end of its run"
 
@@ -39,7 +40,7 @@ class Ranks:
 
     def at(self, step: str, failure: str = "") -> Team:
         """All ranks if all have come to this step, or else this one. Another's failure raises."""
-        team = _ranks.ALONE if self._have_parted else self._team()
+        team = ALONE if self._have_parted else self._team()
         if not self._test:  # a test's own body has asked for a fixture
             return team
         self._have_parted, self._have_met = True, self._have_met or team.size > 1
@@ -52,8 +53,8 @@ class Ranks:
             complaint = team.first_complaint(own)
         if complaint and not failure:
             raise RankFailedError(complaint)
-        self._have_parted = lowest[1] != highest[1] or team is _ranks.ALONE
-        return _ranks.ALONE if self._have_parted else team
+        self._have_parted = lowest[1] != highest[1] or team is ALONE
+        return ALONE if self._have_parted else team
 
     def end_set_up(self, failure: str = "") -> None:
         try:
@@ -87,22 +88,22 @@ class Ranks:
 
     def _team(self) -> Team:
         if self._has_disbanded:
-            return _ranks.ALONE
-        launcher, option = job.launcher(), self._config.getoption
+            return ALONE
+        launcher, option = PROCESS.job.launcher(), self._config.getoption
         # pytest-xdist's workers inherit the launcher's variables, but aren't its ranks.
-        is_a_job = launcher and not hasattr(self._config, "workerinput") and job.place()[1] > 1
+        is_a_job = (
+            launcher and not hasattr(self._config, "workerinput") and PROCESS.job.place()[1] > 1
+        )
         starts = launcher.starts if launcher and is_a_job and not launcher.is_copied else ""
         if starts == "torch":
             return self._over_torch()
         if starts == "mpi" or option("with_mpi", False) or option("only_mpi", False):
             import_module("mpi4py.MPI")
         mpi = sys.modules.get("mpi4py.MPI")
-        return _ranks.team_of(mpi.COMM_WORLD) if mpi and job.is_running(mpi) else _ranks.ALONE
+        return PROCESS.teams.of(mpi.COMM_WORLD) if mpi and is_running(mpi) else ALONE
 
     def _over_torch(self) -> Team:
-        from rankmap._ranks import torch_teams
-
-        if self._torchs is None and torch_teams.has_meeting_place():
+        if self._torchs is None and has_meeting_place():
             import_module("torch.distributed")
-            self._torchs = torch_teams.JobTeam("pytest")
-        return self._torchs or _ranks.ALONE
+            self._torchs = PROCESS.teams.meet("pytest")
+        return self._torchs or ALONE

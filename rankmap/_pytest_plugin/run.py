@@ -7,16 +7,15 @@ from typing import Any
 
 import pytest
 
-from rankmap import _machine
-from rankmap._bind import bind
-from rankmap._budget import Budget, nbytes_avail_mapper
+from rankmap._budgets.budget import Budget, nbytes_avail_mapper
 from rankmap._core.errors import RankmapError, describe_error
 from rankmap._core.text import host_name, plain, size
-from rankmap._device import Device
+from rankmap._placement.bind import bind
+from rankmap._placement.device import Device
+from rankmap._placement.process import PROCESS
 from rankmap._pytest_plugin import marks
-from rankmap._pytest_plugin.leaks import Ledger
+from rankmap._pytest_plugin.leaks import Holdings
 from rankmap._pytest_plugin.ranks import OutOfStepError, Ranks
-from rankmap._ranks import job
 from rankmap.testing import simulate
 
 _Wrapper = Generator[None, Any, Any]
@@ -27,7 +26,7 @@ class Run:
         self, config: pytest.Config, is_used_by: Callable[[pytest.Item], bool], leaks: list[str]
     ) -> None:
         self._config, self._is_used_by, self._leaks = config, is_used_by, leaks
-        self._ranks, self._ledger = Ranks(config), Ledger()
+        self._ranks, self._holdings = Ranks(config), Holdings()
         self._undo = ExitStack()  # what the current test's marks did
         self._kept = False  # for the mark's next test, since a wider fixture has bound there
         self._expects_ranks = self._is_interrupted = False
@@ -48,12 +47,13 @@ class Run:
 
     def bound_device(self) -> Iterator[Device]:
         team: Any = self._ranks.at("rankmap_device")
-        machine = _machine.current()
-        before = machine.binding
-        with self._ledger.excusing(None):
+        state = PROCESS.state()
+        was_bound = state.binding() is not None
+        with self._holdings.excusing(None):
             device = bind(team)
         yield device
-        machine.binding = before  # a later test may bind otherwise; the context stays open
+        if not was_bound:
+            state.forget_bindings()  # a later test may bind otherwise; the context stays open
 
     def budget(self) -> Budget:
         team: Any = self._ranks.at("rankmap_budget")
@@ -128,7 +128,7 @@ class Run:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> _Wrapper:
         self._has_failed = False
-        self._ledger.begin_test()
+        self._holdings.begin_test()
         mark = marks.simulation_of(item)
         try:
             result = yield
@@ -138,8 +138,8 @@ class Run:
                 self._undo.close()
         self._ranks.end_test()
         # pytest keeps a failed test's frames, and all that they hold.
-        if not self._has_failed and (nbytes := self._ledger.leaked()):
-            rank, ranks = job.place()
+        if not self._has_failed and (nbytes := self._holdings.leaked()):
+            rank, ranks = PROCESS.job.place()
             where = f" on rank {rank} ({host_name()})" if ranks > 1 else ""
             self._leaks.append(plain(f"{item.nodeid} left {size(nbytes)} held{where}"))
         return result
@@ -149,17 +149,17 @@ class Run:
         try:
             return (yield)
         finally:
-            self._ledger.end_call()
+            self._holdings.end_call()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> _Wrapper:
         if fixturedef.scope == "function":
             return (yield)
-        machine = _machine.overrides[-1] if _machine.overrides else None
-        with self._ledger.excusing(fixturedef):
+        simulation = PROCESS.swapped[-1] if PROCESS.swapped else None
+        with self._holdings.excusing(fixturedef):
             result = yield
-        self._kept |= bool(machine and machine.binding)
+        self._kept |= bool(simulation and simulation.binding())
         return result
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
-        self._ledger.release(fixturedef)
+        self._holdings.release(fixturedef)

@@ -1,19 +1,22 @@
-"""The makers of GPUs. Each is one folder behind `Vendor`, and one line in `VENDORS`."""
+"""The makers of GPUs. Each is one folder behind `Vendor`, and one line in `VENDORS`.
+
+Other folders import from this file alone.
+"""
 
 from collections.abc import Mapping, Sequence
 
 from rankmap._core.records import Node, VisibleGpus
 from rankmap._vendors.amd import Amd
-from rankmap._vendors.base import Vendor
+from rankmap._vendors.base import TOO_FULL, Vendor, cannot_bind, joined, taken
 from rankmap._vendors.intel import Intel
 from rankmap._vendors.nvidia import Nvidia
 
-# A node is the first one's whose driver it has. The first also stands for a node with no driver.
-VENDORS: list[Vendor] = [
-    Nvidia(),
-    Amd(),
-    Intel(),
-]
+__all__ = ["DEFAULT", "TOO_FULL", "VENDORS", "Vendor", "cannot_bind", "joined", "taken"]
+
+# It stands for a node with no driver and for a shorthand such as 4x80GiB, and its mask is the one
+# that people set to keep a program off any GPU.
+DEFAULT = Nvidia()
+VENDORS: list[Vendor] = [Amd(), Intel(), DEFAULT]  # in any order
 
 
 def of(kind: str) -> Vendor:
@@ -21,20 +24,25 @@ def of(kind: str) -> Vendor:
     for vendor in VENDORS:
         if vendor.kind == kind:
             return vendor
-    return VENDORS[0]
+    return DEFAULT
+
+
+def by_precedence() -> list[Vendor]:
+    return sorted(VENDORS, key=lambda vendor: (-vendor.precedence, vendor.kind))
 
 
 def survey(without: Sequence[Vendor] = ()) -> Node:
     """This machine's GPUs. No vendor's runtime is started in this process."""
-    vendors = [vendor for vendor in VENDORS if vendor not in without]
+    vendors = [vendor for vendor in by_precedence() if vendor not in without]
     for vendor in vendors:
         if node := vendor.survey():
             return node
     found = Node()
     for vendor in vendors:
-        node = None if found.gpus else vendor.last_resort()
+        if found.gpus or not (node := vendor.last_resort()):
+            continue
         # An integrated GPU must not hide that the driver of the real card is broken.
-        if node and (not found.fault or not all(gpu.integrated for gpu in node.gpus)):
+        if not found.fault or not all(gpu.integrated for gpu in node.gpus):
             found = node
     return found
 
@@ -42,7 +50,7 @@ def survey(without: Sequence[Vendor] = ()) -> Node:
 def possible() -> list[Vendor]:
     """The vendors that this machine may turn out to be for. No driver is asked."""
     found: list[Vendor] = []
-    for vendor in VENDORS:
+    for vendor in by_precedence():
         if vendor.may_be_here():
             if found and found[-1].is_surely_here():
                 break
@@ -52,7 +60,7 @@ def possible() -> list[Vendor]:
 
 def hidden_from_all(env: Mapping[str, str]) -> VisibleGpus | None:
     """The answer where the settings hide all that may be here, so that no driver need be asked."""
-    hiding = [mask for mask in VENDORS[0].masks(env) if mask.hides_all]
+    hiding = [mask for mask in DEFAULT.masks(env) if mask.hides_all]
     if not hiding:
         return None
     for vendor in possible():
@@ -63,9 +71,12 @@ def hidden_from_all(env: Mapping[str, str]) -> VisibleGpus | None:
     return hiding[0].nothing_visible()
 
 
-def hidden_from_the_last(env: Mapping[str, str]) -> VisibleGpus | None:
-    """The answer where the last vendor's GPUs are hidden, if the others turn out to have none."""
-    last = VENDORS[-1]
-    hiding = [mask for mask in last.masks(env) if mask.hides_all]
-    is_hidden = hiding and last.may_be_here() and not last.has_started()
-    return hiding[0].nothing_visible() if is_hidden else None
+def left_out(env: Mapping[str, str]) -> dict[Vendor, VisibleGpus]:
+    """The vendors that a survey may skip because their GPUs are hidden, each with that answer."""
+    return {
+        vendor: mask.nothing_visible()
+        for vendor in by_precedence()
+        if vendor.is_skipped_when_hidden
+        for mask in reversed(vendor.masks(env))
+        if mask.hides_all and vendor.may_be_here() and not vendor.has_started()
+    }

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from rankmap._core.errors import BindError
@@ -17,6 +17,8 @@ class Vendor(ABC):
     kind: str  # `Device.kind`
     labels: Labels
     signs = Signs()
+    precedence = 0  # where a node has several vendors' drivers, the highest one's GPUs are used
+    is_skipped_when_hidden = False  # whether hiding its GPUs lets the others answer alone
     cap_variable = ""  # the variable, if any, that limits one process's device memory
     can_synchronize = False  # whether `synchronize` works; if not, the frameworks do it
     layout_variables: tuple[str, ...] = ()  # they aren't masks, but say what the devices are
@@ -74,9 +76,22 @@ class Vendor(ABC):
         """The bytes to which a value of `cap_variable` limits a GPU, and its unreadable entries."""
         return None, []
 
-    def pool_of_slice(self, node: Node, gpu: Gpu, own: Reading) -> Reading:
-        """A slice's reading, with the key and the span of the slices that have the same memory."""
+    def pool_of(self, node: Node, gpu: Gpu, own: Reading) -> Reading:
+        """A GPU's reading, with the key and the span of the GPUs that have the same memory."""
         return own
+
+    def completed(self, gpu: Gpu) -> Gpu:
+        """A GPU from a file or a pickle, with the fields that follow from the stored ones."""
+        return gpu
+
+    def collectives_refusal(
+        self, gpu: Gpu, others: Sequence[Gpu], version: Callable[[], tuple[int, ...]]
+    ) -> str:
+        """Why its library of collectives can't join this GPU with the node's `others`, or "".
+
+        Each is another rank's. `version` gives that of the library, or () if torch lacks it.
+        """
+        return ""
 
     def release_of(self, driver: str) -> int:
         """`Node.release`, for a machine file, which keeps only the driver's description."""
@@ -131,8 +146,8 @@ class Vendor(ABC):
         """As `memory`, but it gives up where that would open a context in a child."""
         return self.memory(node, gpu)
 
-    def holders(self, gpu: Gpu) -> dict[int, int] | None:
-        """By pid, the bytes that processes hold. None if the driver doesn't say."""
+    def holders(self, gpu: Gpu) -> Mapping[int, int | None] | None:
+        """The processes on a GPU: by pid, their bytes if known. None if the driver has no list."""
         return None
 
     def capability(self, gpu: Gpu) -> tuple[int, int] | None:
@@ -201,11 +216,11 @@ BROKEN = "its driver library failed", "Check the driver's installation"
 
 
 def taken(labels: Labels) -> tuple[str, str]:
-    daemon = labels.sharing_daemon and f", or start {labels.sharing_daemon}"
-    return (
-        "it is in exclusive mode, and another process has it",
-        f"Run one rank for each GPU{daemon}",
-    )
+    """The cause and the cure, for a GPU in exclusive mode."""
+    cure = "Run one rank for each GPU"
+    if labels.sharing_daemon:
+        cure += f", or start {labels.sharing_daemon}"
+    return "it is in exclusive mode, and another process has it", cure
 
 
 def cannot_bind(gpu: Gpu, error: object, cause: str, fix: str) -> BindError:

@@ -9,9 +9,8 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from rankmap._core.processes import Family
-from rankmap._core.turns import Turn
-from rankmap._ranks import job
+from rankmap._core.processes import Family, Turn
+from rankmap._job.job import is_running
 
 _ONE_PIECE = 4000  # pipes and Open MPI pass on 4 KiB at a time
 _POLL_SECONDS = 0.5
@@ -45,7 +44,7 @@ def print_whole(text: str) -> None:
 def running_mpi() -> Any:
     """MPI's world, if it has other ranks."""
     mpi = sys.modules.get("mpi4py.MPI")
-    return mpi.COMM_WORLD if mpi and job.is_running(mpi) and mpi.COMM_WORLD.size > 1 else None
+    return mpi.COMM_WORLD if mpi and is_running(mpi) and mpi.COMM_WORLD.size > 1 else None
 
 
 class Alarm:

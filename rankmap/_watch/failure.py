@@ -5,19 +5,21 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import psutil
+
 from rankmap import _frameworks
 from rankmap._batching.oom import linked
-from rankmap._core import processes
+from rankmap._core import files, processes
+from rankmap._core.arguments import unit_of
 from rankmap._core.errors import describe_error
-from rankmap._core.records import Gpu
+from rankmap._core.records import MARGIN, Gpu
 from rankmap._core.text import count, host_name, plain, size
-from rankmap._frameworks.base import Usage
-from rankmap._machine.machine import Machine
-from rankmap._machine.occupancy import Occupancy
-from rankmap._ranks import identity
-from rankmap._rules.cures import Shortage, cure
-from rankmap._rules.sharing import MARGIN
-from rankmap._watch.place import Place, is_own, resident, share_of
+from rankmap._frameworks import Usage
+from rankmap._job.job import Job
+from rankmap._node.machine import Machine, Occupancy
+from rankmap._placement.process import State
+from rankmap._watch.cures import Failure, cure
+from rankmap._watch.place import Place, look
 
 _ASKED = re.compile(
     r"allocat\w* (?:request for )?([0-9][0-9,]{0,26}\.?[0-9]{0,9}) ?(?:bytes|B\b|([KMGTPE])i?B)",
@@ -51,8 +53,7 @@ def asked_for(error: BaseException) -> int:
     """The size of the failed allocation, or 0 if the error doesn't say."""
     for each in linked(error):
         if found := _ASKED.search(describe_error(each)):
-            unit = 1 << 10 * " KMGTPE".index((found[2] or " ").upper())
-            return int(float(found[1].replace(",", "")) * unit)
+            return int(float(found[1].replace(",", "")) * unit_of(found[2] or ""))
     return 0
 
 
@@ -66,9 +67,9 @@ def tier_of(error: BaseException, place: Place) -> str:
     return "host" if is_pythons and not _DEVICE.search(text) else "device"
 
 
-def diagnose(error: BaseException, machine: Machine, place: Place, peak: int | None) -> Diagnosis:
+def diagnose(error: BaseException, state: State, place: Place, peak: int | None) -> Diagnosis:
     """`peak` is the most device memory that a log has seen the rank hold."""
-    asked = asked_for(error)
+    machine, asked = state.machine, asked_for(error)
     facts: dict[str, Any]
     if tier_of(error, place) == "host" or place.gpus[0].unified:
         rows, facts = list(_on_the_host(machine, place, asked)), {}
@@ -79,14 +80,15 @@ def diagnose(error: BaseException, machine: Machine, place: Place, peak: int | N
             (each for each in looks if named and machine.ordinal(each) == int(named[1])),
             min(looks, key=lambda each: getattr(looks[each].reading, "free", 0)),
         )
-        rows, facts = _on_a_gpu(machine, place, gpu, looks[gpu], asked, peak)
+        rows, facts = _on_a_gpu(state, place, gpu, looks[gpu], asked, peak)
     rows.insert(0, ("asked for", size(asked) if asked else "the error doesn't say"))
     return Diagnosis([plain(f"  {label:13}{text}") for label, text in rows], facts)
 
 
 def _on_the_host(machine: Machine, place: Place, asked: int) -> Iterator[tuple[str, str]]:
-    held, limit = resident("VmRSS"), machine.tightest_memory(None)
-    yield "held", f"{size(held)} of host memory, and {size(resident('VmHWM'))} at its peak"
+    held, limit = psutil.Process().memory_info().rss, machine.tightest_memory(None)
+    peak = files.sizes("/proc/self/status").get("VmHWM", 0)
+    yield "held", f"{size(held)} of host memory, and {size(peak)} at its peak"
     yield "its share", size(place.host) if place.host else "unknown"
     yield "the limit", f"{limit.source}, with {size(limit.free)} free of {size(limit.total)}"
     is_vast = held + asked > limit.total or (not asked and limit.free > limit.total // 10)
@@ -104,7 +106,7 @@ def _usage(machine: Machine, gpu: Gpu) -> Usage:
     ordinal = machine.ordinal(gpu)
     if ordinal is None or not machine.may_be_open(gpu, ordinal):
         return Usage()
-    each = [one.usage(ordinal) for one in _frameworks.imported() if one.kind() == gpu.kind]
+    each = [one.usage(ordinal) for one in _frameworks.built_for(gpu.kind)]
     rooms = [one.under_cap for one in each if one.under_cap is not None]
     held, cached = sum(one.held for one in each), sum(one.cached for one in each)
     peak = sum(one.peak or one.held for one in each) if any(one.peak for one in each) else None
@@ -112,9 +114,10 @@ def _usage(machine: Machine, gpu: Gpu) -> Usage:
 
 
 def _on_a_gpu(
-    machine: Machine, place: Place, gpu: Gpu, look: Occupancy, asked: int, logged: int | None
+    state: State, place: Place, gpu: Gpu, occupancy: Occupancy, asked: int, logged: int | None
 ) -> tuple[list[tuple[str, str]], dict[str, Any]]:
-    usage, told = _usage(machine, gpu), look.held_by(is_own)
+    """The rows on the GPU that ran out, and the facts for the log."""
+    usage, told = _usage(state.machine, gpu), occupancy.held_by(state.job.is_this_rank)
     held = usage.held if told is None else told
     peak = max(held + (usage.peak or usage.held) - usage.held, logged or 0)
     doubt = "" if usage.peak or logged else " or more; only a log would tell"
@@ -123,16 +126,19 @@ def _on_a_gpu(
     rows = [("held", f"{size(held)}{known}{unused}"), ("its peak", f"{size(peak)}{doubt}")]
     if len(place.gpus) > 1:
         rows.insert(0, ("on", f"GPU {gpu.number}"))
-    share = share_of(look, place.sharers) or place.device
-    if share is None or look.reading is None:
+    if told is not None and place.mine and not place.forsaken:
+        # Where the driver can't tell what is the job's, the share from the start is truer.
+        place = look(state, place.mine.starting_with(gpu))
+    share = place.device
+    if share is None or occupancy.reading is None:
         return [*rows, ("its share", "unknown, since the GPU's memory can't be read")], {}
-    _, total, free, used, *_ = look.reading
+    _, total, free, used, *_ = occupancy.reading
     sharing = f"as one of {place.sharers} ranks" if place.sharers > 1 else "as the only rank"
     rows.append(("its share", f"{size(share)}, {sharing} on a GPU of {size(total)}"))
     rows.append(("free", size(free)))
-    others = list(_others(look, used - held, told is not None)) or ["nobody"]
+    others = list(_others(state.job, occupancy, used - held, told is not None)) or ["nobody"]
     rows += [("" if n else "also on it", text) for n, text in enumerate(others)]
-    case = Shortage(
+    case = Failure(
         asked, held, share, place.sharers, free + used, free, usage.cached, usage.under_cap
     )
     rows.append(("likely cure", cure(case, MARGIN)))
@@ -141,14 +147,16 @@ def _on_a_gpu(
     return rows, {"device_peak": peak} if told is not None else {}
 
 
-def _others(look: Occupancy, rest: int, knows_own: bool) -> Iterator[str]:
-    holders = sorted((look.holders or {}).items(), key=lambda holder: -holder[1])
-    for pid, nbytes in [holder for holder in holders if not is_own(holder[0])][:_MOST_OTHERS]:
-        if process := processes.look(pid):
-            rank, rest = identity.rank_of(pid), rest - nbytes
-            whose = "of this job" if identity.is_of_this_job(pid) else "not of this job"
-            whose = whose if rank is None else f"rank {rank}"
-            yield f"pid {pid} ({process.name}, {whose}) with {size(nbytes)}"
+def _others(job: Job, occupancy: Occupancy, rest: int, knows_own: bool) -> Iterator[str]:
+    holders = [each for each in occupancy.largest_first() if not job.is_this_rank(each[0])]
+    for pid, nbytes in holders[:_MOST_OTHERS]:
+        if (name := processes.name_of(pid)) is None:
+            continue
+        whose = "of this job" if job.has(pid) else "not of this job"
+        if (rank := job.rank_of(pid)) is not None:
+            whose = f"rank {rank}"
+        yield f"pid {pid} ({name}, {whose}) with {size(nbytes)}"
+        rest -= nbytes
     if rest >= MARGIN:
         own = "" if knows_own else ", this rank's context among it"
         yield f"{size(rest)} in processes that can't be named here{own}"

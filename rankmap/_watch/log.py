@@ -1,99 +1,63 @@
 """A rank's side of its log: starting the sampler, and telling it what changes."""
 
-import json
 import os
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
-from rankmap import _ranks
-from rankmap._core import files, processes
+from rankmap._core import processes
+from rankmap._core.children import Child, ChildError, TimedOutError
 from rankmap._core.errors import LauncherError
 from rankmap._core.text import host_name
-from rankmap._machine import cgroups
-from rankmap._ranks import identity, job
-from rankmap._watch import logfile
+from rankmap._node import cgroups
+from rankmap._placement.process import State
+from rankmap._watch import logfile, sampler
 from rankmap._watch.place import Place
-
-# It forks at once, so that the program never has a child that it didn't start.
-_START = """\
-import os, sys
-os.fork() and os._exit(0)
-import json
-order = json.loads(sys.argv[1])
-sys.path += order["modules"]
-from rankmap._watch import sampler
-sampler.main(order)
-"""
 
 
 class Log:
     """Whatever goes wrong here, the job goes on."""
 
-    def __init__(
-        self, folder: str, place: Place, simulated: bool, is_wrapper: bool = False
-    ) -> None:
-        self._simulated, self._path = simulated, ""
-        self._line: socket.socket | None = None
-        self._ended = 0.0
+    def __init__(self, folder: str, place: Place, state: State, is_wrapper: bool = False) -> None:
+        self._job, self._simulated = state.job, state.machine.simulated
+        self._sampler: Child | None = None
+        self._path, self._ended = "", 0.0
         try:
             self._start(folder, place)
         except Exception as error:
             # One warning for a node. Wrappers fail alike, and may not be running at one moment.
             with suppress(LauncherError):
-                if is_wrapper and job.locate(_ranks.ALONE).local_rank:
+                if is_wrapper and self._job.locate().local_rank:
                     return
-            if logfile.is_first_to_complain(identity.job_key()):
-                logfile.complain(folder, error)
+            logfile.complain_once(self._job.key(), folder, error)
 
     def _start(self, folder: str, place: Place) -> None:
-        rank, ranks = job.place()
-        facts = {"job": identity.job_key(), "rank": rank, "ranks": ranks, "host": host_name()}
+        rank, ranks = self._job.place()
+        facts = {"job": self._job.key(), "rank": rank, "ranks": ranks, "host": host_name()}
         group, kills = cgroups.kills()
         facts |= {"pid": os.getpid(), "started": time.time(), "simulated": self._simulated}
         facts |= {"cgroup": group, "earlier_kills": kills, **place.facts()}
-        clock, me = time.monotonic(), processes.look(os.getpid())
+        clock, life = time.monotonic(), processes.life_of(os.getpid())
         self._path = logfile.create(folder, facts)
-        package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         order = {**self._change(place), "facts": facts, "path": self._path, "clock": clock}
-        order |= {"born": me and me.born}
-        order["modules"] = [*(os.path.abspath(p) for p in sys.path if isinstance(p, str)), package]
-        ends = (files.above_the_streams(end.detach()) for end in socket.socketpair())
-        self._line, theirs = (socket.socket(fileno=end) for end in ends)
-        with theirs:
-            subprocess.run(
-                [sys.executable, "-I", "-S", "-c", _START, json.dumps(order)],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                start_new_session=True,
-                timeout=30,
-                check=True,
-            )
+        self._sampler = Child(sampler.main, detached=True, shares_stderr=True)
+        self._sampler.tell({**order, "born": life and life.born}, 1)
 
     def _change(self, place: Place) -> dict[str, Any]:
         return {"gpus": () if self._simulated else place.gpus, "facts": place.facts()}
 
-    def _tell(self, news: object) -> None:
-        if self._line:
-            with suppress(OSError):
-                self._line.settimeout(1)
-                self._line.sendall(json.dumps(news).encode() + b"\n", socket.MSG_NOSIGNAL)
-
     def move(self, place: Place) -> None:
-        self._tell(self._change(place))
+        if self._sampler:
+            with suppress(ChildError, TimedOutError):
+                self._sampler.tell(self._change(place), 1)
 
     def stop(self) -> int | None:
         """Let the sampler take a last sample and end. Return the device peak that it saw."""
         self._ended = self._ended or time.time()
-        self._tell(None)
-        if self._line:
-            with self._line, suppress(OSError, ValueError):
-                return int(self._line.recv(100))
+        if self._sampler:
+            with closing(self._sampler), suppress(ChildError, TimedOutError):
+                return int(self._sampler.ask(None, 1))
         return None
 
     def close(self, facts: Mapping[str, Any]) -> None:

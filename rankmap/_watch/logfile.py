@@ -7,13 +7,12 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from rankmap._core.turns import Turn
+from rankmap._core.processes import Turn
 
 FORMAT, VERSION = "rankmap-log", 1
 SECONDS = 0.5  # between samples
 # With this few rows, thousands of logs are read in seconds.
 _RECENT, _OLDER, _MOST = 60, 120, 300
-_turns: dict[str, Turn] = {}
 
 
 class Sample(NamedTuple):
@@ -77,12 +76,12 @@ def append(path: str, entry: object) -> None:
         file.write(_lines([entry]))
 
 
-class Writer:
-    """Adds to a log that `create` has started, and keeps it short."""
+class LogWriter:
+    """Adds to a log that `create` has started, and keeps it short. It goes on after a failure."""
 
     def __init__(self, path: str, facts: Mapping[str, Any]) -> None:
-        self._path, self._lines = path, 0
-        self.facts = {"format": FORMAT, "version": VERSION, **facts}
+        self._path, self._lines, self._has_failed = path, 0, False
+        self.facts: dict[str, Any] = {"format": FORMAT, "version": VERSION, **facts}
         self._samples: list[Sample] = []
 
     def note(self, facts: Mapping[str, Any]) -> None:
@@ -94,28 +93,33 @@ class Writer:
         self._add(sample)
 
     def _add(self, entry: object) -> None:
-        # If this fails, part of a line may be left, so the next call writes the file anew.
-        lines, self._lines = self._lines + 1, _MOST
-        if lines < _MOST:
-            append(self._path, entry)
-        else:
-            self._samples = thinned(self._samples)
-            folder, name = os.path.split(self._path)
-            _write_new(draft := os.path.join(folder, f".{name}"), [self.facts, *self._samples])
-            os.replace(draft, self._path)
-            lines = len(self._samples)
-        self._lines = lines
+        try:
+            if self._lines < _MOST:
+                append(self._path, entry)
+                self._lines += 1
+            else:
+                self._rewrite()
+        except OSError as error:
+            self._lines = _MOST  # part of a line may be left, so the next call writes the file anew
+            if not self._has_failed:
+                complain_once(self.facts["job"], os.path.dirname(self._path), error)
+            self._has_failed = True
+
+    def _rewrite(self) -> None:
+        self._samples = thinned(self._samples)
+        folder, name = os.path.split(self._path)
+        _write_new(draft := os.path.join(folder, f".{name}"), [self.facts, *self._samples])
+        os.replace(draft, self._path)
+        self._lines = len(self._samples)
 
 
-def is_first_to_complain(job: str) -> bool:
-    """Of this job's processes on this node, and only once."""
-    if job in _turns:
-        return False
-    _turns[job] = Turn(f"warning-{job}")
-    return _turns[job].take()
-
-
-def complain(folder: str, error: BaseException) -> None:
+def complain_once(job: str, folder: str, error: BaseException) -> None:
+    """Of a job's processes on this node, only the first to fail says so."""
+    turn = Turn(f"warning-{job}")
+    if not turn.take():
+        turn.give_back()
+        return
+    turn.keep()
     cause = getattr(error, "strerror", None) or type(error).__name__
     text = f"rankmap: warning: can't log to {folder!r}: {cause}. The job goes on.\n"
     with suppress(OSError):

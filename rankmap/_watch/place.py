@@ -1,20 +1,20 @@
 """Where a rank is, and how much of it is the rank's."""
 
-import os
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rankmap import _binding, _budget, _ranks
-from rankmap._core import files, processes
 from rankmap._core.records import Assignment, Gpu
-from rankmap._machine.machine import Machine
-from rankmap._machine.occupancy import Occupancy
-from rankmap._ranks import identity, job
-from rankmap._rules.sharing import CONTEXT
+from rankmap._job.job import Job
+from rankmap._memory import shares
+from rankmap._memory.ledger import Ledger, Seat
+from rankmap._memory.reading import read_ledger
+from rankmap._placement.own import own_assignment
+from rankmap._placement.process import State
+from rankmap._placement.sharers import ledger_of
 
 
 class Place(NamedTuple):
-    """Unlike a budget, these shares include what the rank holds, so peaks compare with them."""
+    """Its shares are levels: they include what the rank holds, so peaks compare with them."""
 
     mine: Assignment | None = None  # None if it couldn't be worked out
     device: int | None = None
@@ -29,58 +29,45 @@ class Place(NamedTuple):
     def facts(self) -> dict[str, Any]:
         gpus = [{"uuid": g.uuid, "index": g.physical_index, "name": g.name} for g in self.gpus]
         for entry, gpu in zip(gpus, self.gpus, strict=True):
-            if gpu.instance.isdecimal():
-                entry["tile"] = int(gpu.instance)
+            if gpu.tile is not None:
+                entry["tile"] = gpu.tile
         return {"gpus": gpus, "share": {"device": self.device, "host": self.host}}
 
 
-def look(machine: Machine, mine: Assignment | None = None) -> Place:
+def look(state: State, mine: Assignment | None = None) -> Place:
     """It sends no message. What is wrong with the job is for the program's own calls to raise."""
     with suppress(Exception):
-        launch = job.locate(_ranks.ALONE)
-        mine = mine or _binding.own_assignment(machine, launch)
-        looks = [machine.occupancy(gpu) for gpu in mine.gpus]
-        host = resident("VmRSS")
-        # Where only a context could read a GPU's memory, the budget would open one in a child.
-        is_mute = any(not (o.reading or g.unified) for o, g in zip(looks, mine.gpus, strict=True))
-        asked = Assignment(None, 0, "") if is_mute else mine
-        shares = _budget.agree_on_shares(_ranks.ALONE, machine, launch, asked)
-        host += shares.nbytes["host"]
-        if mine.gpu is None or is_mute:
-            return Place(mine, None, host)
-        sharers = shares.sharers["device"]
-        device = share_of(looks[0], sharers) or shares.nbytes["device"] + CONTEXT
-        return Place(mine, device, host, sharers)
+        caller = state.caller()
+        mine = mine or own_assignment(state, caller.launch)
+        # Where only a context could read a GPU's memory, the ledger would open one in a child.
+        is_readable = all(gpu.unified or state.machine.occupancy(gpu).reading for gpu in mine.gpus)
+        ledger = ledger_of(caller, mine if is_readable else Assignment())
+        seats = ledger.seats[caller.team.rank]
+        on_host = next(seat for seat in seats if seat.gpu is None or seat.gpu.unified)
+        place = Place(mine, host=ledger.level(on_host, state.job.has))
+        return _on_a_gpu(place, state.job, ledger, seats[0]) if seats[0].gpu else place
     return Place(mine)
 
 
-def is_own(pid: int) -> bool:
-    """This process and its descendants, less those that are ranks themselves."""
-    if pid == os.getpid() or not processes.descends_from(pid, os.getpid()):
-        return pid == os.getpid()
-    return identity.rank_of(pid) in (None, job.place()[0], job.launchers_rank())
+def _on_a_gpu(place: Place, job: Job, ledger: Ledger, seat: Seat) -> Place:
+    level = ledger.level(seat, lambda pid: job.is_this_rank(pid) or job.has(pid))
+    sharers = shares.of_rank(ledger, [seat], {}).sharers["device"]
+    return place._replace(device=level, sharers=sharers)
 
 
-def in_fact(machine: Machine, place: Place) -> Place:
+def in_fact(state: State, place: Place) -> Place:
     """Where the rank's memory is, which without `bind` may not be the GPU that is its own."""
-    if not place.gpus or any(machine.occupancy(gpu).held_by(is_own) for gpu in place.gpus):
+    machine, job = state.machine, state.job
+    if not place.gpus or any(machine.occupancy(g).held_by(job.is_this_rank) for g in place.gpus):
         return place
-    for ordinal, gpu in enumerate(machine.visible_gpus().gpus):
-        if (look := machine.occupancy(gpu)).held_by(is_own):
-            others = [pid for pid in look.holders or () if not is_own(pid)]
-            sharers = 1 + sum(map(identity.is_of_this_job, others))
-            mine, share = Assignment(gpu, ordinal, ""), share_of(look, sharers)
-            return Place(mine, share, place.host, sharers, place.gpus[0])
+    visible = machine.visible_gpus()
+    for gpu in visible.gpus:
+        if (occupancy := machine.occupancy(gpu)).held_by(job.is_this_rank):
+            # No plan put it there, so only the driver's list shows which ranks are beside it.
+            others = sum(job.has(pid) and not job.is_this_rank(pid) for pid in occupancy.holders)
+            ledger = read_ledger(state.caller(), [gpu])
+            ((seat,),) = ledger.seats.values()
+            ledger = ledger.taken([seat]).adding(ledger.assumed(d, others) for d in seat.draws)
+            moved = place._replace(mine=visible.assign([gpu], ""), forsaken=place.gpus[0])
+            return _on_a_gpu(moved, job, ledger, seat)
     return place
-
-
-def share_of(occupancy: Occupancy, sharers: int) -> int | None:
-    """An equal part of what is free or this job's, if the driver can tell."""
-    ours = occupancy.held_by(lambda pid: is_own(pid) or identity.is_of_this_job(pid))
-    if ours is None or occupancy.reading is None:
-        return None
-    return (occupancy.reading.free + ours) // sharers
-
-
-def resident(figure: str) -> int:
-    return files.sizes("/proc/self/status").get(figure, 0)

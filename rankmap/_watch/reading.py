@@ -4,13 +4,16 @@ import json
 import os
 import stat
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
+from rankmap._core.fields import Field
+from rankmap._core.records import MOST_BYTES
 from rankmap._watch.logfile import FORMAT, VERSION, Sample
 
 _LONGEST = 8 << 20
 _START = b'{"format":"rankmap-log"'
-_NUMBER, _NOTHING = (int, float), type(None)
+_LATEST = 1e11  # in Unix time
 _WIDTH = len(Sample._fields)
 _LARGEST = 1 << 63
 
@@ -39,19 +42,25 @@ class RankLog(NamedTuple):
         known = [place for place, value in enumerate(values) if value is not None]
         return Series([times[place] for place in known], [values[place] for place in known])
 
-    def number(self, key: str, inner: str = "") -> Any:
-        value: Any = self.facts.get(key)
-        if inner:
-            value = value.get(inner) if isinstance(value, dict) else None
-        return value if type(value) in _NUMBER and abs(value) < _LARGEST else None
+    # A fact that is missing or damaged reads as None or "", since the rest may still be of use.
 
-    def text(self, key: str) -> str:
-        return value if isinstance(value := self.facts.get(key), str) else ""
+    def number(self, *path: str) -> int | None:
+        return Field(self.facts).if_sound(lambda facts: _at(facts, path).number(least=-MOST_BYTES))
 
-    def gpu(self, key: str, kind: type) -> Any:
-        gpus = self.facts.get("gpus")
-        first = gpus[0] if isinstance(gpus, list) and gpus and isinstance(gpus[0], dict) else {}
-        return first.get(key) if type(first.get(key)) is kind else None
+    def time(self, key: str) -> float | None:
+        return Field(self.facts).if_sound(lambda facts: facts[key].real(_LATEST))
+
+    def text(self, *path: str) -> str:
+        return Field(self.facts).if_sound(lambda facts: _at(facts, path).name()) or ""
+
+
+def _at(field: Field, path: Sequence[str]) -> Field:
+    """Of a list, such as the GPUs, the first item is meant."""
+    for key in path:
+        field = field[key]
+        if isinstance(field.value, list) and field.value:
+            field = Field(field.value[0])
+    return field
 
 
 def names_in(folder: str) -> list[str]:
@@ -78,14 +87,13 @@ def read(folder: str, name: str) -> RankLog | str:
     if not isinstance(facts, dict) or facts.get("format") != FORMAT:
         is_cut = not rest and (head.startswith(_START) or _START.startswith(head))
         return "it ends within its first line" if is_cut else "it is not a rankmap log"
-    version = facts.get("version")
-    if type(version) is int and version > VERSION:
+    version = Field(facts).if_sound(lambda facts: facts["version"].number()) or 0
+    if version > VERSION:
         return f"its format is version {version}, which needs a newer rankmap"
     columns = _read_body(rest, facts)
     log = RankLog(name, "", 0, 0, "", 0, facts, columns)
-    rank, ranks, started = (log.number(key) for key in ("rank", "ranks", "started"))
-    is_whole = type(rank) is type(ranks) is int and 0 <= rank < ranks and started is not None
-    if version != VERSION or not is_whole or not 0 <= started < 1e11:
+    rank, ranks, started = log.number("rank"), log.number("ranks") or 0, log.time("started")
+    if version != VERSION or started is None or rank is None or not 0 <= rank < ranks:
         return "its first line is damaged"
     return RankLog(name, log.text("job"), rank, ranks, log.text("host"), started, facts, columns)
 
@@ -120,6 +128,6 @@ def _are_sound(columns: Sequence[Sequence[Any]]) -> bool:
     if not set(map(type, times)) <= {int, float} or not 0 <= sum(times) < 1e15:
         return False
     return all(
-        set(map(type, each)) <= {int, _NOTHING} and sum(map(abs, filter(None, each))) < _LARGEST
+        set(map(type, each)) <= {int, NoneType} and sum(map(abs, filter(None, each))) < _LARGEST
         for each in figures
     )

@@ -3,26 +3,85 @@
 import fcntl
 import json
 import os
+import re
 import select
 import signal
 import struct
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
-from rankmap._core import processes
+from rankmap._core import children, files, processes
+from rankmap._core.errors import RankmapError
+from rankmap._core.processes import Family
 from rankmap._core.records import Gpu
-from rankmap._machine import cgroups
+from rankmap._node import cgroups, host
+from rankmap._node.live import LiveMachine
+from rankmap._node.machine import Occupancy
 from rankmap._watch import logfile
-from rankmap._watch.figures import Meter
-from rankmap._watch.logfile import Sample
+from rankmap._watch.logfile import SECONDS, Sample
+
+_RESIDENT = re.compile(r"VmHWM:\s+([0-9]+) kB\nVmRSS:\s+([0-9]+) kB")
+
+
+class Meter:
+    def __init__(self, pid: int) -> None:
+        self.gpus: Sequence[Gpu] = ()
+        self._family, self._machine = Family(pid), LiveMachine()
+        self._high_water: dict[int, int] = {}
+        self._is_asking = False
+
+    def sample(self, time: float) -> Sample:
+        family = self._family.members()
+        looks = self._ask_the_driver()
+        own = [look.held_by(family.__contains__) for look in looks]
+        readings = [look.reading for look in looks if look.reading]
+        room = None
+        with suppress(RankmapError):
+            room = min(each.free for each in (*host.ram(), *cgroups.read([])))
+        return Sample(
+            round(time, 3),
+            max((nbytes for nbytes in own if nbytes is not None), default=None),
+            max((each.used for each in readings), default=None),
+            min((each.free for each in readings), default=None),
+            self._resident(family),
+            room,
+            cgroups.usage(),
+            cgroups.kills()[1],
+        )
+
+    def _ask_the_driver(self) -> list[Occupancy]:
+        """A driver that hangs costs only the GPU's figures, and isn't asked again meanwhile."""
+
+        def ask() -> list[Occupancy]:
+            try:
+                return [self._machine.occupancy(gpu) for gpu in self.gpus]
+            finally:
+                self._is_asking = False
+
+        if self.gpus and not self._is_asking:
+            self._is_asking = True
+            with suppress(Exception):
+                return children.call_within(SECONDS * 0.8, ask)
+        return []
+
+    def _resident(self, family: set[int]) -> int | None:
+        total, before, self._high_water = 0, self._high_water, {}
+        for pid in family:
+            if found := _RESIDENT.search(files.read(f"/proc/{pid}/status") or ""):
+                high_water, resident = (int(kib) << 10 for kib in found.groups())
+                self._high_water[pid] = high_water
+                # If that mark has moved, there was a peak between two samples.
+                total += resident if high_water == before.get(pid) else high_water
+        return total or None
+
 
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # linux/pidfd.h, from 6.15
 
 
-class _Death(threading.Thread):
+class ExitWatcher(threading.Thread):
     """Waits for the rank's end, and then ends this process even if a write is stuck."""
 
     def __init__(self, pid: int, born: int) -> None:
@@ -47,76 +106,62 @@ class _Death(threading.Thread):
 
     def _status(self, handles: list[int]) -> int | None:
         """The exit status, or minus the signal. An older kernel tells only its parent for sure."""
-        process = processes.look(self._pid)
-        status = process.status if process and process.born == self._born else None
-        for handle in handles if status is None else ():
+        life = processes.life_of(self._pid)
+        status = life.status if life and life.born == self._born else None
+        if status is None and handles:
             with suppress(OSError):
-                answer = fcntl.ioctl(handle, _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT))
+                answer = fcntl.ioctl(
+                    handles[0], _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT)
+                )
                 mask, code = struct.unpack("Q52xi", answer)
                 status = code if mask & _PIDFD_INFO_EXIT else None
         return None if status is None else os.waitstatus_to_exitcode(status)
 
 
-def main(order: Mapping[str, Any]) -> None:
-    """Standard input brings changes of GPU, as lines of JSON. `null` asks it to stop."""
+def main() -> None:
+    """The rank's first message says what to log. Later ones change the GPU, and `null` stops it."""
     # Schedulers signal every process of a job, and the rank may well go on.
     for name in ["INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU"]:
         signal.signal(getattr(signal, f"SIG{name}"), signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     while os.open(os.devnull, os.O_WRONLY) <= 2:  # in place of a closed standard error
         pass
-    death = _Death(order["facts"]["pid"], order["born"])
-    death.start()
-    try:
-        _log(order, death)
-    except Exception as error:
-        logfile.complain(os.path.dirname(order["path"]), error)
-    os._exit(0)
-
-
-class _Scribe:
-    """Goes on after a write has failed. Of a node's samplers, only the first to fail says so."""
-
-    def __init__(self, order: Mapping[str, Any]) -> None:
-        self._writer = logfile.Writer(order["path"], order["facts"])
-        self._folder, self._job = os.path.dirname(order["path"]), order["facts"]["job"]
-        self.peak = 0
-
-    def write(self, entry: Sample | Mapping[str, Any]) -> None:
+    os.chdir("/")  # so that it keeps no file system busy
+    # Unbuffered, so that `select` sees every message that hasn't been read.
+    with open(0, "rb", buffering=0) as line:
+        order = json.loads(line.readline())
+        watcher = ExitWatcher(order["facts"]["pid"], order["born"])
+        watcher.start()
         try:
-            if isinstance(entry, Sample):
-                self.peak = max(self.peak, entry.device or 0)
-                self._writer.add(entry)
-            else:
-                self._writer.note(entry)
-        except OSError as error:
-            if logfile.is_first_to_complain(self._job):
-                logfile.complain(self._folder, error)
+            _log(order, line, watcher)
+        except Exception as error:
+            logfile.complain_once(order["facts"]["job"], os.path.dirname(order["path"]), error)
+        os._exit(0)
 
 
-def _log(order: Mapping[str, Any], death: _Death) -> None:
-    log, meter = _Scribe(order), Meter(order["facts"]["pid"])
+def _log(order: Mapping[str, Any], line: IO[bytes], watcher: ExitWatcher) -> None:
+    """Sample the rank until it ends or says to stop."""
+    writer, meter = logfile.LogWriter(order["path"], order["facts"]), Meter(order["facts"]["pid"])
     meter.gpus = [Gpu(*gpu) for gpu in order["gpus"]]
-    began, sources, unread = order["clock"], [0, death.signal], b""
+    sources, peak, is_last = [line.fileno(), watcher.signal], 0, False
     while True:
-        now = time.monotonic() - began
-        sample = meter.sample(now)
-        if not death.facts:
-            log.write(sample)
-        pause = max(0, now + logfile.SECONDS - (time.monotonic() - began))
-        ready = select.select(sources, [], [], pause)[0]
-        data = os.read(0, 65536) if 0 in ready else b""
-        if 0 in ready and not data:
-            sources.remove(0)  # the rank has become another program, or has died
-        *lines, unread = (unread + data).split(b"\n")
-        for change in map(json.loads, lines):
-            if change is None:
-                if not death.facts:
-                    log.write(meter.sample(time.monotonic() - began))
-                with suppress(OSError):
-                    os.write(0, b"%d" % log.peak)
-                return
-            meter.gpus = [Gpu(*gpu) for gpu in change["gpus"]]
-            log.write(change["facts"])
-        if death.facts:
-            return log.write({**death.facts, "kills": cgroups.kills()[1]})
+        now = time.monotonic()
+        sample = meter.sample(now - order["clock"])
+        if not watcher.facts:
+            writer.add(sample)
+            peak = max(peak, sample.device or 0)
+        if is_last:
+            with suppress(OSError):
+                children.answer(peak)
+            return
+        pause = max(0, now + SECONDS - time.monotonic())
+        if line.fileno() in select.select(sources, [], [], pause)[0]:
+            if not (message := line.readline()):  # the rank has become another program, or has died
+                sources.remove(line.fileno())
+            elif change := json.loads(message):
+                meter.gpus = [Gpu(*gpu) for gpu in change["gpus"]]
+                writer.note(change["facts"])
+            else:
+                is_last = True
+        if watcher.facts and not is_last:
+            return writer.note({**watcher.facts, "kills": cgroups.kills()[1]})

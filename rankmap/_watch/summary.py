@@ -4,9 +4,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
-from rankmap._rules.growth import steady_rate
+from rankmap._core.records import MIB
 from rankmap._watch.reading import RankLog, Series
 
 TIERS = ("device", "host")
@@ -61,25 +62,31 @@ class Rank:
 def of_rank(log: RankLog, now: float, keeps_series: bool) -> Rank:
     series = {tier: log.series(tier) for tier in TIERS}
     peak = {tier: max(series[tier].values, default=None) for tier in TIERS}
-    if type(exact := log.number("device_peak")) is int:
+    if (exact := log.number("device_peak")) is not None:
         peak["device"] = max(exact, peak["device"] or 0)
     if not peak["device"] and len(series["device"].times) < len(log.columns[0]):
         peak["device"] = None  # the driver could tell only while the GPU was empty
-    ended, status = log.number("ended"), log.number("status")
+    ended, status = log.time("ended"), log.number("status")
     last_seen = ended or log.started + max(log.columns[0], default=0)
     if ended is None:
         state = "running" if now - last_seen < _SILENT_SECONDS else "silent"
+    elif status:
+        state = "failed" if status > 0 else "killed"
     else:
-        state = {None: "ended", 0: "finished"}.get(status) or ("killed", "failed")[status > 0]
+        state = "ended" if status is None else "finished"
     share = {tier: log.number("share", tier) for tier in TIERS}
     rooms = {tier: log.series(_ROOM[tier]) for tier in TIERS}
     growth = {tier: _growth(series[tier], rooms[tier]) for tier in TIERS}
     full = (tier for tier in TIERS if _is_nearly_full(rooms[tier], share[tier]))
     return Rank(
-        *log[:5],
-        log.gpu("uuid", str),
-        log.gpu("index", int),
-        log.gpu("tile", int),
+        log.name,
+        log.job,
+        log.rank,
+        log.ranks,
+        log.host,
+        log.text("gpus", "uuid") or None,
+        log.number("gpus", "index"),
+        log.number("gpus", "tile"),
         log.started,
         last_seen,
         state,
@@ -221,3 +228,27 @@ def first_to_stop(job: Sequence[Rank]) -> list[Rank]:
     failed = [each for each in at_once if each.state == "failed"]
     full = [each for each in at_once if each.nearly_full]
     return failed or (full if 0 < len(full) < len(at_once) else stopped_together(job, 0.0002))
+
+
+_PARTS = 4
+_SHORTEST_SECONDS = 2.5
+_LEAST_GROWTH = 16 * MIB
+
+
+def steady_rate(times: Sequence[float], values: Sequence[int]) -> float | None:
+    """Bytes a second, if the peaks of the last stretch keep rising to its end.
+
+    Peaks see through a sawtooth, and the first third of a run is left out as its warm-up.
+    """
+    for part in (2 / 3, 1 / 4) if times else ():
+        span = (times[-1] - times[0]) * part
+        edges = [bisect_left(times, times[-1] - span * n / _PARTS) for n in range(_PARTS, 0, -1)]
+        edges.append(len(times))
+        if span < _SHORTEST_SECONDS or len(set(edges)) <= _PARTS:
+            continue
+        peaks = [max(values[start:end]) for start, end in pairwise(edges)]
+        growth = peaks[-1] - peaks[0]
+        is_even = all(3 * _PARTS * (late - early) >= growth for early, late in pairwise(peaks))
+        if is_even and growth >= max(_LEAST_GROWTH, peaks[0] // 100):
+            return growth / (times[edges[-1] - 1] - times[edges[1] - 1])
+    return None

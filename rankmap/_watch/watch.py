@@ -2,19 +2,19 @@
 
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from types import TracebackType
 from typing import Any, TypeVar
 
-from rankmap import _machine, _ranks
 from rankmap._batching.oom import is_oom
-from rankmap._binding import binding
+from rankmap._core.children import call_within
 from rankmap._core.errors import RankFailedError
 from rankmap._core.records import Assignment
-from rankmap._ranks import Comm, job
+from rankmap._job.job import is_running, torchs_size
+from rankmap._job.teams import Comm
+from rankmap._placement.process import PROCESS
 from rankmap._watch import ending, failure, place
 from rankmap._watch.log import Log
 
@@ -47,7 +47,7 @@ def watch(
     """
     if log is not None and not isinstance(log, str | bytes | os.PathLike):
         raise TypeError(f"log is {log!r}; it must be the path of a folder.")
-    team = _ranks.team_of(comm)
+    team = PROCESS.teams.of(comm)
     uses_torch = team.has_comm and not team.uses_mpi
     return _Watch(
         comm if team.uses_mpi else None, uses_torch, None if log is None else os.fsdecode(log)
@@ -61,17 +61,17 @@ class _Watch:
         self._alarm: ending.Alarm | None = None
 
     def __enter__(self) -> None:
-        self._pid, self._machine = os.getpid(), _machine.current()
-        self._place = place.look(self._machine)
+        self._pid, self._state = os.getpid(), PROCESS.state()
+        self._place = place.look(self._state)
         if self._folder is not None:
-            self._log = Log(self._folder, self._place, self._machine.simulated)
-        if self._uses_torch and job.torchs_size() > 1:
+            self._log = Log(self._folder, self._place, self._state)
+        if self._uses_torch and torchs_size() > 1:
             self._alarm = ending.Alarm()
-        binding.followers.append(self._follow)
+        self._state.listeners.append(self._follow)
 
-    def _follow(self, machine: object, mine: Assignment) -> None:
-        if machine is self._machine and os.getpid() == self._pid:
-            self._place = place.look(self._machine, mine)
+    def _follow(self, mine: Assignment) -> None:
+        if os.getpid() == self._pid:
+            self._place = place.look(self._state, mine)
             if self._log:
                 self._log.move(self._place)
 
@@ -81,7 +81,7 @@ class _Watch:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        binding.followers.remove(self._follow)
+        self._state.listeners.remove(self._follow)
         if os.getpid() != self._pid:  # a forked child is no rank
             return
         if self._alarm:
@@ -98,7 +98,7 @@ class _Watch:
             return
         try:
             ending.die_within(4.5)
-            _in_a_thread(ending.flush, 0.3)
+            _attempt(ending.flush, 0.3)
             if isinstance(error, RankFailedError):
                 time.sleep(2)  # the rank at fault has more to say, and ends this one
             ending.print_whole(self._report(error, status, " Ending the job."))
@@ -110,34 +110,32 @@ class _Watch:
         if self._comm is None and not self._uses_torch:
             return None
         mpi = sys.modules.get("mpi4py.MPI")
-        is_live = self._comm is not None and job.is_running(mpi) and self._comm
+        is_live = self._comm is not None and is_running(mpi) and self._comm
         return ending.running_mpi() or (self._comm if is_live and self._comm.size > 1 else None)
 
     def _report(self, error: BaseException, status: int, outcome: str) -> str:
         """Also closes the log. A driver or a file system that hangs costs only its own part."""
         ran_out, rank, ranks = is_oom(error), 0, 1
         with suppress(Exception):
-            rank, ranks = job.place()
+            rank, ranks = PROCESS.job.place()
         facts: dict[str, Any] = {"status": status, "error": type(error).__name__}
         facts["is_echo"] = isinstance(error, RankFailedError)
-        found_on = _in_a_thread(lambda: place.in_fact(self._machine, self._place), 0.4)
+        found_on = _attempt(lambda: place.in_fact(self._state, self._place), 0.4)
         if found_on and found_on is not self._place:
             self._place = found_on
             if self._log:
                 self._log.move(found_on)
         lines = [failure.headline(error, self._place, rank, ranks, ran_out) + outcome]
         lines += failure.trace(error)
-        peak = _in_a_thread(self._log.stop, 0.7) if self._log else None
+        peak = _attempt(self._log.stop, 0.7) if self._log else None
         if ran_out:
             facts["ran_out"] = failure.tier_of(error, self._place)
             facts["asked"] = failure.asked_for(error) or None
-            found = _in_a_thread(
-                lambda: failure.diagnose(error, self._machine, self._place, peak), 1
-            )
+            found = _attempt(lambda: failure.diagnose(error, self._state, self._place, peak), 1)
             lines += found.lines if found else ["  Its memory couldn't be read in time."]
             facts |= found.facts if found else {}
         if log := self._log:
-            _in_a_thread(lambda: log.close(facts), 0.4)
+            _attempt(lambda: log.close(facts), 0.4)
         was_reported = vars(error).get(_REPORTED)  # by a watch inside this one
         vars(error)[_REPORTED] = True
         if was_reported or (isinstance(error, SystemExit) and not outcome):
@@ -154,19 +152,8 @@ def _status_for(error: BaseException) -> int:
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
-def _in_a_thread(function: Callable[[], _T], seconds: float) -> _T | None:
+def _attempt(function: Callable[[], _T], seconds: float) -> _T | None:
     """None if it fails or takes longer."""
-    results: list[_T] = []
-
-    def run() -> None:
-        with suppress(Exception):
-            results.append(function())
-
-    thread = threading.Thread(target=run, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # no memory is left for its stack
-        run()
-    else:
-        thread.join(seconds)
-    return results[0] if results else None
+    with suppress(Exception):
+        return call_within(seconds, function)
+    return None

@@ -3,7 +3,6 @@
 All but `parse_devices` need the `models` extra, which is imported on first use.
 """
 
-from rankmap import _base  # noqa: F401
 from rankmap.models._devices import parse_devices
 from rankmap.models._placement import Placement, plan_placement
 from rankmap.models._shard import shard

@@ -5,20 +5,22 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rankmap import _machine, _ranks, _vendors
-from rankmap._core.errors import NoSuchOrdinalError, whole_number
+from rankmap import _vendors
+from rankmap._core.arguments import whole_number
+from rankmap._core.errors import NoSuchOrdinalError
 from rankmap._core.records import Assignment
 from rankmap._core.text import count
-from rankmap._device import (
+from rankmap._job.signals import collective
+from rankmap._job.teams import Comm
+from rankmap._placement.device import (
     Device,
     assignment_of,
-    must_ask,
+    only_if_in_doubt,
     physical_device,
     visible_devices,
     visible_ordinal,
 )
-from rankmap._ranks import Comm
-from rankmap._ranks.signals import collective
+from rankmap._placement.process import PROCESS
 
 _FORMS = '"auto", "cpu", "cuda", "cuda:1", 1, "0,1", a torch.device, a Device, or a list of them'
 
@@ -46,8 +48,8 @@ def parse_devices(spec: Any, comm: Comm = None) -> tuple[Device, ...]:
         >>> [device.ordinal for device in rankmap.models.parse_devices("cuda:1, 0")]
         [1, 0]
     """
-    team = _ranks.team_of(comm)
-    with (team if must_ask(team) else _ranks.ALONE).call("parse_devices"):
+    team = PROCESS.teams.of(comm)
+    with only_if_in_doubt(team).call("parse_devices"):
         devices = [device for entry in entries(spec) for device in _resolve(entry, comm)]
         return tuple(dict.fromkeys(devices))
 
@@ -91,7 +93,7 @@ def _read_word(word: str) -> int | str:
 
 
 def _refuse_anothers(word: str, prefix: str) -> None:
-    machine = _machine.current()
+    machine = PROCESS.state().machine
     if all(vendor.labels.device_prefix == prefix for vendor in machine.possible_vendors()):
         return
     if machine.visible_gpus().gpus and (own := machine.vendor().labels.device_prefix) != prefix:
@@ -102,19 +104,19 @@ def _refuse_anothers(word: str, prefix: str) -> None:
 
 
 def _resolve(entry: Device | int | str, comm: Comm) -> tuple[Device, ...]:
-    machine = _machine.current()
+    machine = PROCESS.state().machine
     if isinstance(entry, Device):
         assignment = assignment_of(entry, machine)
         if assignment.gpu:
-            assignment = assignment._replace(ordinal=visible_ordinal(machine, assignment))
+            assignment = assignment._replace(ordinals=(visible_ordinal(machine, assignment),))
         return (Device(assignment, machine.simulated),)
     if entry == "cpu":
-        return (Device(Assignment(None, 0, "it was asked for"), machine.simulated),)
+        return (Device(Assignment(reason="it was asked for"), machine.simulated),)
     if entry == "own":
         return (physical_device(comm, require_gpu=True),)
     visible, origin = visible_devices(), machine.visible_gpus().origin
     if isinstance(entry, str):
-        return visible or (Device(Assignment(None, 0, origin), machine.simulated),)
+        return visible or (Device(Assignment(reason=origin), machine.simulated),)
     if entry >= len(visible):
         name = f"{machine.vendor().labels.device_prefix}:{entry}"
         if not visible:

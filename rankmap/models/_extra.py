@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rankmap._core import extras
+from rankmap._core.errors import import_extra
 
 
 def need(name: str) -> Any:
-    return extras.need(name, "models", "rankmap.models")
+    return import_extra(name, "models", "rankmap.models")

@@ -1,8 +1,10 @@
 """What a sharded module does around each pass, so that its callers see plain tensors."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
+from rankmap import _vendors
 from rankmap.models._extra import need
 from rankmap.models._plan import Split
 
@@ -36,55 +38,12 @@ def _on_mesh(tensor: Any, mesh: Any, device: Any) -> Any:
     )
 
 
-def hand_to_torch(module: Any, split: Split, meshes: Meshes) -> bool:
-    """Let `parallelize_module` run a module whose weights are cut already, if it can.
-
-    It serves a Linear that keeps its features in parts. The rest get the hooks below, because it
-    takes the ranks' parts to be equal, makes new parameters and so unties tied ones, and gathers
-    in a way that crashes gloo on a GPU. Nor does it cut the weights: it would want each module
-    whole on the GPU first, and a rank that failed then would leave the others waiting.
-    """
-    from torch.distributed.tensor import parallel
-
-    is_linear = isinstance(module, need("torch").nn.Linear)
-    if not is_linear or meshes.host or not (split.gives_part or split.takes_part):
-        return False
-    if module.weight.shape[split.dim] % meshes.own.size():
-        return False
-    trains = {name: each.requires_grad for name, each in module.named_parameters()}
-    style = parallel.ColwiseParallel() if split.gives_part else parallel.RowwiseParallel()
-    parallel.parallelize_module(module, meshes.own, style, src_data_rank=None)
-    for name, parameter in module.named_parameters():
-        parameter.requires_grad_(trains[name])
-    for hooks, ours in (module._forward_pre_hooks, _enter), (module._forward_hooks, _leave):
-        last = next(reversed(hooks))
-        hooks[last] = _Portable(hooks[last], ours, split, meshes)
-    module.register_forward_hook(_finished)
-    return True
-
-
-class _Portable:
-    """One of torch's hooks. Those can't be pickled, so a copy of the module gets ours instead."""
-
-    def __init__(self, theirs: Any, *ours: Any) -> None:
-        self._theirs, self._ours = theirs, ours
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self._theirs(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, self._ours
-
-
-def _finished(module: Any, inputs: Any, output: Any) -> Any:
-    """torch's own hook returns a tensor whose sum may still be under way.
-
-    Any operation on it waits and gives a plain tensor. Its `wait()` would cut the autograd graph.
-    """
-    return output.clone() if hasattr(output, "wait") else output
-
-
 def add_hooks(module: Any, split: Split, meshes: Meshes) -> None:
+    """Run a module whose weights are cut already.
+
+    torch's `parallelize_module` won't do: it takes the ranks' parts to be equal, unties tied
+    parameters, gathers in a way that crashes gloo on a GPU, and has hooks that can't be pickled.
+    """
     if split.dim is not None:
         module.register_forward_pre_hook(partial(_enter, split, meshes))
         module.register_forward_hook(partial(_leave, split, meshes))
@@ -122,3 +81,39 @@ def _summed(mesh: Any, gradient: Any) -> Any:
     total = gradient.contiguous().clone()
     need("torch.distributed").all_reduce(total, group=mesh.get_group())
     return total
+
+
+def keep_in_step(module: Any, mesh: Any, device: Any, barrier: Callable[[], None]) -> None:
+    """A mesh can be copied and pickled with the module, which its group can't."""
+    _take_rank_0s_state(mesh.get_group(), device, barrier)
+    if callable(generate := getattr(module, "generate", None)):
+        # A program may have seeded its ranks apart since, or drawn on only one of them.
+        wrapper = partial(_generate, generate, mesh, device)
+        module.generate = update_wrapper(wrapper, generate, ("__name__", "__doc__"), ())
+
+
+def talks_on_gpus(group: Any) -> bool:
+    backend = need("torch").distributed.get_backend(group)
+    return any(vendor.labels.collectives in backend for vendor in _vendors.VENDORS)
+
+
+def _generate(
+    generate: Callable[..., Any], mesh: Any, device: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    _take_rank_0s_state(mesh.get_group(), device)
+    return generate(*args, **kwargs)
+
+
+def _take_rank_0s_state(group: Any, device: Any, barrier: Callable[[], None] | None = None) -> None:
+    torch = need("torch")
+    dist, gpus = torch.distributed, device.type != "cpu" and getattr(torch, device.type)
+    states = [torch.get_rng_state(), *([gpus.get_rng_state(device)] if gpus else [])]
+    joined = torch.cat(states)
+    joined = joined.to(device) if talks_on_gpus(group) else joined
+    if barrier:
+        barrier()  # a rank that has failed must not leave the others in torch's broadcast
+    dist.broadcast(joined, dist.get_global_rank(group, 0), group)
+    own, *others = (part.clone() for part in joined.cpu().split(list(map(len, states))))
+    torch.set_rng_state(own)
+    if gpus:
+        gpus.set_rng_state(others[0], device)

@@ -3,33 +3,33 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
-from rankmap import _budget, _machine, _ranks
-from rankmap._binding.claiming import choose_and_claim
-from rankmap._binding.needs import held
-from rankmap._binding.tenants import MODEL, Tenants
 from rankmap._core.errors import DoesNotFitError
-from rankmap._core.records import Assignment, Frozen
+from rankmap._core.records import Assignment
 from rankmap._core.text import count, host_name, size
-from rankmap._device import Device, torch_name
-from rankmap._ranks import Comm, job
-from rankmap._ranks.signals import collective, let_through
-from rankmap._rules import packing
-from rankmap._rules.sharing import CONTEXT, MARGIN
-from rankmap.models import _rooms
-from rankmap.models._demand import Demand
+from rankmap._job.signals import collective, let_through
+from rankmap._job.teams import Comm
+from rankmap._memory.claiming import choose_and_claim
+from rankmap._memory.ledger import MODEL
+from rankmap._placement.device import Device, torch_name
+from rankmap._placement.process import PROCESS
+from rankmap._placement.sharers import shares_of
+from rankmap.models import _packing, _rooms
+from rankmap.models._demand import Demand, layers_of
 from rankmap.models._devices import entries, parse_devices
 from rankmap.models._extra import need
-from rankmap.models._layers import layers_of
 from rankmap.models._size import Sized, measure
 from rankmap.models._workload import check_workload, workload_of
 
-_CPU = Assignment(None, 0, "the GPUs can't hold the model")
+_CPU = Assignment(reason="the GPUs can't hold the model")
 
 
-class Placement(Frozen):
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Placement:
     """Where a model goes. Pass `**placement.kwargs` to `from_pretrained`.
 
     Attributes:
@@ -57,7 +57,7 @@ class Placement(Frozen):
         _reason: str,
     ) -> None:
         homes = _homes if len(_loads) > 1 else dict.fromkeys([""], next(iter(_loads)))
-        self.__dict__.update(
+        vars(self).update(
             devices=tuple(_loads),
             device_map={name: _key(device) for name, device in homes.items()},
             max_memory={_key(device): room for device, (_, room) in _loads.items()},
@@ -128,8 +128,8 @@ def plan_placement(
         >>> rankmap.models.plan_placement(torch.nn.Linear(10, 10), comm).device_map
         {'': 0}
     """
-    team = _ranks.team_of(comm)
-    with ExitStack() as claims:
+    team = PROCESS.teams.of(comm)
+    with ExitStack() as undo:
         with team.call("plan_placement"):
             check_overhead(overhead)
             context, batch = check_workload(context, batch)
@@ -138,35 +138,17 @@ def plan_placement(
                 sized = measure(model, dtype, bits, model_class)
                 demand = demand_of(sized, overhead, context, batch)
 
-            def choose(tenants: Tenants) -> tuple[Placement, Mapping[str, int]]:
-                own = tenants if claim else None
-                placement = place_model(demand, comm, devices, cpu_fallback, own)
-                return placement, _levels(demand, placement, tenants) if claim else {}
-
+            place = partial(place_model, demand, comm, devices, cpu_fallback, bool(claim))
             if team.on_any_rank(bool(claim))[0]:
-                machine, launch = _machine.current(), job.locate(team)
-                placement = choose_and_claim(team, machine, launch, MODEL, choose, claims)
+                placement = choose_and_claim(
+                    PROCESS.state().caller(team), place, MODEL, False, undo
+                )
             else:
-                placement = place_model(demand, comm, devices, cpu_fallback)
+                placement, _ = place()
             if not demand.holds_in_one_pass(list(placement.max_memory.values())):
                 warnings.warn(f"To fit, {demand.chunking}.", RuntimeWarning, stacklevel=3)
-        claims.pop_all()
+        undo.pop_all()
     return placement
-
-
-def _levels(demand: Demand, placement: Placement, tenants: Tenants) -> dict[str, int]:
-    """What the process may hold on each GPU, with this model on top of those claimed before."""
-    machine, levels, homes = _machine.current(), {}, placement.device_map
-    for device in placement.devices:
-        if gpu := device._assignment.gpu:
-            loads = zip(demand.layers, demand.request.layers, strict=True)
-            load = sum(
-                n for layer, n in loads if homes.get(layer.names[0], homes.get("")) == _key(device)
-            )
-            own = [t.level for t in tenants.on([gpu.uuid]) if tenants.is_own(t) and t.has_models]
-            now = held(machine, gpu) + (MARGIN if machine.has_context(gpu) else CONTEXT)
-            levels[gpu.uuid] = max([now, *own]) + demand.request.room_for(load)
-    return levels
 
 
 def check_overhead(overhead: Any) -> None:
@@ -186,10 +168,14 @@ def demand_of(sized: Sized, overhead: float, context: int | None, batch: int) ->
 
 
 def place_model(
-    demand: Demand, comm: Comm, spec: Any, cpu_fallback: bool, claiming: Tenants | None = None
-) -> Placement:
-    """Use inside `team.call`. Every rank takes the same collective steps, wherever it ends up."""
-    team, machine = _ranks.team_of(comm), _machine.current()
+    demand: Demand, comm: Comm, spec: Any, cpu_fallback: bool, claims: bool = False
+) -> tuple[Placement, Mapping[str, int]]:
+    """Collective. The placement and, for a rank that `claims`, its level on each GPU.
+
+    Every rank takes the same steps, wherever it ends up.
+    """
+    team = PROCESS.teams.of(comm)
+    caller = PROCESS.state().caller(team)
     named = parse_devices(spec, comm)
     cpu = next((device for device in named if device.kind == "cpu"), None)
     wants_gpu = named != (cpu,)
@@ -198,14 +184,12 @@ def place_model(
     needs = "; ".join([f"{demand.arithmetic} ({demand.nbytes:,} bytes)", *demand.remarks[:1]])
     misfit = f"The model doesn't fit {where}: it needs {needs}."
 
-    homes, rooms, skipped = _rooms.divide_gpus(
-        team, named, demand.request, "auto" in entries(spec), claiming
-    )
-    launch = job.locate(team)
-    host = _budget.agree_on_shares(team, machine, launch, _CPU).nbytes["host"]
+    auto = "auto" in entries(spec)
+    homes, rooms, levels, skipped = _rooms.divide_gpus(caller, named, demand.load, auto, claims)
+    host = shares_of(caller, _CPU).nbytes["host"]
     shortage = refusal = ""
     if wants_gpu and homes is None:
-        others = "With the node's other ranks counted, " if launch.local_size > 1 else ""
+        others = "With the node's other ranks counted, " if caller.launch.local_size > 1 else ""
         shortage = f"{misfit} {others}{_why(rooms, skipped, demand)}"
     if shortage := team.first_complaint(shortage):
         demand = demand.on_cpu()
@@ -220,21 +204,21 @@ def place_model(
         raise DoesNotFitError(refusal)
 
     if homes and not shortage:
-        return _on_gpus(demand, homes, rooms, skipped)
+        return _on_gpus(demand, homes, rooms, skipped), levels if claims else {}
     if wants_gpu:
         warnings.warn(f"{shortage} Using the CPU instead.", RuntimeWarning, stacklevel=4)
     if wants_gpu or cpu is None:
-        cpu = Device(_CPU, machine.simulated)
+        cpu = Device(_CPU, caller.machine.simulated)
     fits = f"{demand.arithmetic} fits in the host's {size(host)}"
     reason = "; ".join([f"on the CPU, because {cpu.reason}: {fits}", *demand.remarks])
-    return Placement({cpu: (demand.sized.total, host)}, {}, demand.sized, reason)
+    return Placement({cpu: (demand.sized.total, host)}, {}, demand.sized, reason), {}
 
 
 def _on_gpus(
     demand: Demand, homes: Sequence[Device], rooms: Mapping[Device, int], skipped: Sequence[str]
 ) -> Placement:
     layers = demand.layers
-    loads = packing.load_of([layer.nbytes for layer in layers], homes)
+    loads = _packing.load_of([layer.nbytes for layer in layers], homes)
     gpus = ", ".join(f"{torch_name(device)} has {size(rooms[device])}" for device in rooms)
     fits = f"{demand.arithmetic} fits on {count(len(rooms), 'GPU')}: {gpus}"
     return Placement(
@@ -247,9 +231,9 @@ def _on_gpus(
 
 def _why(rooms: Mapping[Device, int], skipped: Sequence[str], demand: Demand) -> str:
     each = [f"{device} has room for {size(room)}" for device, room in rooms.items()]
-    text, working = f"{'; '.join([*each, *skipped])}.", demand.request.working
-    largest = max(demand.request.layers)
-    layer = demand.layers[demand.request.layers.index(largest)]
+    text, working = f"{'; '.join([*each, *skipped])}.", demand.load.working
+    largest = max(demand.load.layers)
+    layer = demand.layers[demand.load.layers.index(largest)]
     name = f"{layer.names[0] or 'the whole model'} ({size(largest)})"
     if rooms and largest > max(rooms.values()):
         return f"{text} No GPU can hold the layer {name}."

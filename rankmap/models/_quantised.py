@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rankmap import _binding, _machine, _ranks
 from rankmap._core.errors import RankmapError
-from rankmap._ranks import job
+from rankmap._placement.own import own_assignment
+from rankmap._placement.process import PROCESS
 from rankmap.models._extra import need
 
 # From the `validate_environment` of transformers' quantizers.
@@ -109,10 +109,10 @@ def why_dequantised(settings: Mapping[str, Any]) -> str:
     if method not in _LEAST_CAPABILITY:
         return ""
     # transformers asks torch, which would start CUDA here.
-    machine = _machine.current()
-    gpu = None
+    state, gpu = PROCESS.state(), None
+    machine = state.machine
     with suppress(RankmapError):
-        gpu = _binding.own_assignment(machine, job.locate(_ranks.ALONE)).gpu
+        gpu = own_assignment(state, state.job.locate()).gpu
     with suppress(RankmapError):
         gpu = gpu or next(iter(machine.visible_gpus().gpus), None)
     least = _LEAST_CAPABILITY[method]
@@ -125,11 +125,7 @@ def why_dequantised(settings: Mapping[str, Any]) -> str:
         utils.is_triton_available("3.4.0" if gpu else "3.5.0") and utils.is_kernels_available()
     ):
         return "mxfp4 needs the packages triton and kernels"
-    if not gpu and os.environ.get("USE_HUB_KERNELS", "YES").upper() not in (
-        "1",
-        "ON",
-        "YES",
-        "TRUE",
-    ):
+    uses_hub = os.environ.get("USE_HUB_KERNELS", "YES").upper() in ("1", "ON", "YES", "TRUE")
+    if not gpu and not uses_hub:
         return "mxfp4 needs USE_HUB_KERNELS on the CPU"
     return ""

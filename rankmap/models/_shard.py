@@ -6,13 +6,13 @@ from hashlib import blake2b
 from typing import Any, TypeVar
 
 from rankmap._core.text import size
-from rankmap._distributed import join, torch_team
-from rankmap._ranks import Comm
-from rankmap._ranks.signals import always_collective
-from rankmap._ranks.team import Team
-from rankmap.models import _plan, _sampling
+from rankmap._job.signals import always_collective
+from rankmap._job.team import Team
+from rankmap._job.teams import Comm
+from rankmap._placement.distributed import join, torch_team
+from rankmap.models import _hooks, _plan
 from rankmap.models._extra import need
-from rankmap.models._hooks import Meshes, add_hooks, hand_to_torch
+from rankmap.models._hooks import Meshes, add_hooks
 from rankmap.models._plan import Split
 
 _Module = TypeVar("_Module")
@@ -88,24 +88,20 @@ def _tensors(module: Any) -> list[tuple[str, Any]]:
 def _apply(team: Team, group: Any, module: Any, splits: dict[str, Split], own_device: Any) -> None:
     torch, mesh_api = need("torch"), need("torch.distributed.device_mesh")
     on_cpu = all(tensor.is_cpu for _, tensor in _tensors(module))
-    on_gpus = _sampling.talks_on_gpus(group)
+    on_gpus = _hooks.talks_on_gpus(group)
     device = torch.device("cpu") if on_cpu and not on_gpus else own_device
     team.barrier()
     mesh_of = mesh_api.DeviceMesh.from_group
     through_host = not on_gpus and device.type != "cpu"
     meshes = Meshes(mesh_of(group, device.type), mesh_of(group, "cpu") if through_host else None)
     _distribute(team, module, _dims_to_cut(module, splits), meshes, device)
-    owners = _owners(module)
     for name, split in splits.items():
-        inner = module.get_submodule(name)
-        is_tied = any(len(owners[id(each)]) > 1 for each in inner.parameters(recurse=False))
-        if is_tied or not hand_to_torch(inner, split, meshes):
-            add_hooks(inner, split, meshes)
+        add_hooks(module.get_submodule(name), split, meshes)
     for parameter in module.parameters():
         # An embedding's gradient would otherwise stay whole on every rank.
         if parameter.requires_grad and hasattr(parameter, "placements"):
             parameter.register_hook(partial(meshes.redistribute, placement=parameter.placements[0]))
-    _sampling.keep_in_step(module, meshes.own, device, team.barrier)
+    _hooks.keep_in_step(module, meshes.own, device, team.barrier)
 
 
 def _dims_to_cut(module: Any, splits: dict[str, Split]) -> dict[int, int | None]:

@@ -6,8 +6,8 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
-from rankmap._core.errors import whole_number
-from rankmap.models import _config, _headers, _quantised, _source
+from rankmap._core.arguments import whole_number
+from rankmap.models import _headers, _quantised, _source
 from rankmap.models._extra import need
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -121,7 +121,7 @@ def _config_of(model: Any, model_class: Any) -> tuple[str, Any]:
         name = os.path.expanduser(os.fsdecode(model))
         return name, _source.config_of(name, model_class)
     if isinstance(model, need("transformers").PreTrainedConfig):
-        _config.check_sizes(type(model).__name__, model.to_dict())
+        _source.check_sizes(type(model).__name__, model.to_dict())
         return "", copy.deepcopy(model)
     raise TypeError(f"model is {model!r}; it must be a module, a folder or a Hugging Face id.")
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rankmap._rules.workload import Cached, Moment, Workload
+from rankmap.models._footprint import Cached, Moment, Workload
 
 _PRIMES = 23, 29, 31, 37, 41, 43, 47, 53
 
@@ -26,7 +26,7 @@ class _Block(NamedTuple):
     layer: str  # where it was made
 
 
-class _Ledger(TorchDispatchMode):
+class _Allocations(TorchDispatchMode):
     """Notes each block that an operation makes, and when it is freed."""
 
     def __init__(self) -> None:
@@ -89,31 +89,31 @@ def trace(model: Any, layers: Mapping[str, str]) -> Workload:
     ids = torch.zeros((1, tokens), dtype=torch.long, device="meta")
     offered = {"use_cache": True, "logits_to_keep": 1, "decoder_input_ids": ids}  # as generate has
     taken = inspect.signature(model.forward).parameters
-    ledger, kernels = _Ledger(), _FusedKernels()
+    allocations, kernels = _Allocations(), _FusedKernels()
 
     def enter(layer: str, *_: object) -> None:
-        ledger.layer = layer
+        allocations.layer = layer
 
     for name, module in model.named_modules():
         if name in layers:
             module.register_forward_pre_hook(partial(enter, layers[name]))
-    with torch.no_grad(), warnings.catch_warnings(), torch.device("meta"), kernels, ledger:
+    with torch.no_grad(), warnings.catch_warnings(), torch.device("meta"), kernels, allocations:
         warnings.simplefilter("ignore")
         output = model.eval()(input_ids=ids, **{k: v for k, v in offered.items() if k in taken})
-    events = list(ledger.events)
+    events = list(allocations.events)
     caches = (value for value in output.values() if type(value).__name__.endswith("Cache"))
     cached, in_cache = [], set()
     for tensor, window in (entry for cache in caches for entry in _entries(cache, set())):
-        if (place := ledger.place_of(tensor)) is not None and tensor.numel() > 1:
+        if (place := allocations.place_of(tensor)) is not None and tensor.numel() > 1:
             in_cache.add(place)
             length = tensor.shape[-2] if window else tokens
             grows = bool(window) or tensor.numel() % tokens == 0
             fixed, each = (0, tensor.nbytes // length) if grows else (tensor.nbytes, 0)
-            cached.append(Cached(ledger.blocks[place].layer, fixed, each, window))
+            cached.append(Cached(allocations.blocks[place].layer, fixed, each, window))
     if not cached and "use_cache" in taken and model.can_generate():
         raise ValueError("its pass returns no cache")
     passing = [
-        (ledger.blocks[place].nbytes, sign) for place, sign in events if place not in in_cache
+        (allocations.blocks[place].nbytes, sign) for place, sign in events if place not in in_cache
     ]
     return Workload(cached, _fullest(passing, tokens), cpu_pair=kernels.cpu_pair)
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from rankmap._core.errors import describe_error, whole_number
-from rankmap._rules.workload import Workload
+from rankmap._core.arguments import whole_number
+from rankmap._core.errors import describe_error
+from rankmap.models._demand import Layer
 from rankmap.models._extra import need
-from rankmap.models._layers import Layer
+from rankmap.models._footprint import Workload
 from rankmap.models._size import Sized
 
 MOST_TOKENS = 1 << 40

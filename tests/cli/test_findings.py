@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rankmap._rules.findings import SEVERITY
+from rankmap._cli.findings import SEVERITY
 from tests.cluster import ROOT, on_nodes
 from tests.driver.hardware import GIB, Card, cgroup_files
 

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from rankmap.models import plan_placement, size_of
-from rankmap.models._config import check_sizes
+from rankmap.models._source import check_sizes
 from rankmap.testing import simulate
 from tests.models.examples import small_llama
 

@@ -563,9 +563,9 @@ def test_a_driver_that_fails(cluster):
 
 def test_a_driver_that_hangs(cluster):
     code = """
-        from rankmap._vendors.intel import helper
+        from rankmap._vendors.intel import cards
         rankmap.visible_devices()
-        helper.TIMEOUT = 0.5
+        cards.TIMEOUT = 0.5
         report([failure(rankmap.memory), failure(rankmap.memory)])
     """
     errors = cluster.intel(1, hang_in="zesMemoryGetState").python(code)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rankmap import NoDeviceError
 from rankmap._core.records import Gpu, Node
-from tests.rules.machines import AMD, NVIDIA, UUIDS, indexes, view
+from tests.driver.records import AMD, NVIDIA, UUIDS, indexes, view
 
 
 @pytest.mark.parametrize(

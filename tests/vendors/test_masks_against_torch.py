@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rankmap import NoDeviceError
-from tests.rules.machines import NVIDIA, UUIDS, indexes
+from tests.driver.records import NVIDIA, UUIDS, indexes
 
 pytestmark = pytest.mark.torch
 

@@ -190,7 +190,7 @@ def test_a_folder_that_fails_gives_one_warning_and_no_harm(cluster, fault):
 def test_a_log_stays_short_and_keeps_its_peaks(tmp_path):
     facts = {"job": "a", "rank": 0, "ranks": 1, "started": 0}
     path = Path(logfile.create(str(tmp_path), facts))
-    writer, largest = logfile.Writer(str(path), facts), 0
+    writer, largest = logfile.LogWriter(str(path), facts), 0
     writer.note({"host": "n01"})
     for step in range(30_000):
         spike = (step == 777) * GIB

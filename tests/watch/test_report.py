@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankmap._cli import main
-from rankmap._rules.growth import steady_rate
+from rankmap._watch.summary import steady_rate
 from tests.cluster import ROOT
 from tests.driver.hardware import GIB, MIB
 from tests.logs import START, write_job, write_log

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rankmap
-from rankmap._rules.cures import Shortage, cure
+from rankmap._watch.cures import Failure, cure
 from rankmap._watch.failure import asked_for
 from rankmap.testing import simulate
 from tests.cluster import START_TORCH, TRANSPORTS
@@ -253,7 +253,7 @@ def test_torchs_other_ways_to_run_out(cluster, code, options, expected):
     ],
 )
 def test_cures_on_80_gib(asked, held, share, sharers, free, expected):
-    case = Shortage(asked * GIB, held * GIB, share * GIB, sharers, 80 * GIB, free * GIB, 0, None)
+    case = Failure(asked * GIB, held * GIB, share * GIB, sharers, 80 * GIB, free * GIB, 0, None)
     assert cure(case, 64 * MIB).startswith(expected)
 
 

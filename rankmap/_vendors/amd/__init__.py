@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
+from rankmap._core import files
+from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs
-from rankmap._vendors.amd import kernel, memory, settings
+from rankmap._vendors.amd import hip, kernel, memory, settings
 from rankmap._vendors.amd.settings import CUDA, HIP, ROCR
 from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind
 from rankmap._vendors.masks import Mask
@@ -31,8 +33,10 @@ class Amd(Vendor):
         display_chips=(0x4752, 0x5159, 0x515E),
         device_file="/dev/kfd",
     )
+    precedence = 1
 
     def __init__(self) -> None:
+        self._folders: dict[str, memory.Folders] = {}  # by UUID
         self._opened: set[str] = set()  # HIP can't be asked without starting it
         os.register_at_fork(after_in_child=self._opened.clear)
         self._read: dict[str, str | None] = {}  # the masks under which HIP first agreed with us
@@ -55,7 +59,16 @@ class Amd(Vendor):
         return reported.startswith(settings.rocm_uuid(gpu)[4:].encode())  # HIP gives it as text
 
     def survey(self) -> Node | None:
-        return kernel.survey()
+        if not (found := kernel.survey()):
+            return None
+        node, folders = found
+        self._folders.update({gpu.uuid: each for gpu, each in folders.items()})
+        return node
+
+    def _folders_of(self, gpu: Gpu) -> memory.Folders:
+        if gpu.uuid not in self._folders:
+            raise MemoryQueryError(f"{gpu.uuid} is not a GPU of this machine.")
+        return self._folders[gpu.uuid]
 
     def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:
         if not self._read:
@@ -63,19 +76,19 @@ class Amd(Vendor):
         return {name: value for name, value in self._read.items() if value is not None}
 
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
-        return memory.of_device(gpu, kernel.folders_of(gpu))
+        return memory.of_device(gpu, self._folders_of(gpu))
 
     def card_memory(self, gpu: Gpu) -> Reading | None:
-        return memory.of_card(kernel.folders_of(gpu))
+        return memory.of_card(self._folders_of(gpu))
 
     def status(self, gpu: Gpu) -> GpuStatus:
-        return kernel.status(gpu)
+        return GpuStatus(cpus=files.cpu_list(f"{self._folders_of(gpu).drm}/local_cpulist"))
 
     def holders(self, gpu: Gpu) -> dict[int, int] | None:
-        return kernel.holders(gpu)
+        return kernel.holders(self._folders_of(gpu))
 
     def links(self, node: Node) -> dict[tuple[str, str], int]:
-        return kernel.links(node)
+        return kernel.links({self._folders_of(gpu).kfd: gpu.uuid for gpu in node.gpus})
 
     def has_started(self) -> bool:
         return kernel.started()
@@ -84,8 +97,6 @@ class Amd(Vendor):
         return gpu.uuid in self._opened
 
     def make_current(self, gpu: Gpu, ordinal: int, undo: ExitStack) -> None:
-        from rankmap._vendors.amd import hip  # no query needs it
-
         try:
             runtime = hip.Hip()
             before = runtime.current()

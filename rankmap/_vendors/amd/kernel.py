@@ -1,10 +1,10 @@
 """AMD's GPUs, from the kernel's KFD and DRM files. No ROCm install is needed."""
 
 import os
+from collections.abc import Mapping
 
 from rankmap._core import files
-from rankmap._core.errors import MemoryQueryError
-from rankmap._core.records import Gpu, GpuStatus, Node
+from rankmap._core.records import Gpu, Node
 from rankmap._vendors.amd.memory import Folders, uses_carve_out
 
 _TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
@@ -19,11 +19,10 @@ _MI300A = 0x74A0
 _XGMI = 11  # a link's type, from kfd_crat.h
 
 _Facts = dict[str, int]
-_folders: dict[str, Folders] = {}
 
 
-def survey() -> Node | None:
-    """The GPUs that this process may open, in ROCm's order."""
+def survey() -> tuple[Node, dict[Gpu, Folders]] | None:
+    """The GPUs that this process may open, in ROCm's order, and where their figures are."""
     if not os.path.exists(_KFD):
         return None
     # A device cgroup makes the properties of other jobs' GPUs unreadable; they keep their numbers.
@@ -42,41 +41,34 @@ def survey() -> Node | None:
 
     hides = not all(nodes.values())
     indexes = {path: index for index, path in enumerate(nodes)}
-    gpus = sorted(
-        (gpu for card in cards.values() for gpu in _devices_of(card, indexes, gtt_users, hides)),
-        key=lambda gpu: gpu.physical_index,
-    )
+    folders: dict[Gpu, Folders] = {}
+    for card in cards.values():
+        folders |= _devices_of(card, indexes, gtt_users, hides)
+    gpus = tuple(sorted(folders, key=lambda gpu: gpu.physical_index))
     version = (files.read("/sys/module/amdgpu/version") or os.uname().release).strip()
-    fault = ""
+    node = Node(gpus, f"AMD driver {version}", kind="rocm")
     if not gpus or not os.access(_KFD, os.R_OK | os.W_OK):
         fault = (
             f"this job may not open {_KFD} or any /dev/dri/renderD* (is it in the render group?)"
         )
-    return Node(() if fault else tuple(gpus), f"AMD driver {version}", fault=fault, kind="rocm")
+        node = node._replace(gpus=(), fault=fault)
+    return node, folders
 
 
-def folders_of(gpu: Gpu) -> Folders:
-    if gpu.uuid not in _folders:
-        raise MemoryQueryError(f"{gpu.uuid} is not a GPU of this machine.")
-    return _folders[gpu.uuid]
-
-
-def status(gpu: Gpu) -> GpuStatus:
-    return GpuStatus(cpus=files.cpu_list(f"{folders_of(gpu).drm}/local_cpulist"))
-
-
-def holders(gpu: Gpu) -> dict[int, int] | None:
+def holders(folders: Folders) -> dict[int, int] | None:
     """KFD counts each process's VRAM, which an APU's allocations are not."""
-    name = files.number(f"{folders_of(gpu).kfd}/gpu_id")
-    if name is None or gpu.unified or not os.path.isdir(_PROCESSES):
+    name = files.number(f"{folders.kfd}/gpu_id")
+    if name is None or folders.unified or not os.path.isdir(_PROCESSES):
         return None
     pids = files.numbered_names(_PROCESSES)
     return {pid: n for pid in pids if (n := files.number(f"{_PROCESSES}/{pid}/vram_{name}"))}
 
 
-def links(node: Node) -> dict[tuple[str, str], int]:
-    """xGMI links. GPUs of one hive that have no direct link are still nearer than others."""
-    paths = {folders_of(gpu).kfd: gpu.uuid for gpu in node.gpus}
+def links(paths: Mapping[str, str]) -> dict[tuple[str, str], int]:
+    """The xGMI links between GPUs, which are given as their UUIDs by their KFD folders.
+
+    GPUs of one hive that have no direct link are still nearer than others.
+    """
     hives = {path: files.table(f"{path}/properties").get("hive_id") for path in paths}
     found = {}
     for path, uuid in paths.items():
@@ -101,11 +93,11 @@ def started() -> bool:
 
 def _devices_of(
     card: dict[str, _Facts], indexes: dict[str, int], gtt_users: int, hides: bool
-) -> list[Gpu]:
+) -> dict[Gpu, Folders]:
     """A card, or those of its partitions that the job may open."""
     usable = {path: facts for path, facts in card.items() if _can_open(facts)}
     if not usable:
-        return []
+        return {}
     first_path, first = next(iter(card.items()))
     address = _card_address(first)
     # A later partition's render device is not on the PCI bus, and has none of the card's files.
@@ -118,16 +110,15 @@ def _devices_of(
     )
     unified = is_mi300a or (integrated and not uses_carve_out(first_path, drm))
 
-    gpus, siblings = [], {}
-    for path, facts in usable.items():
-        gpu = _identify(indexes[path], facts, path == first_path)
-        gpus.append(gpu._replace(unified=unified, integrated=integrated or is_mi300a))
-        siblings[gpu.uuid] = path
-        users = gtt_users if is_mi300a else 1
-        _folders[gpu.uuid] = Folders(
+    gpus = {path: _identify(indexes[path], usable[path], path == first_path) for path in usable}
+    siblings = {gpu.uuid: path for path, gpu in gpus.items()}
+    users = gtt_users if is_mi300a else 1
+    return {
+        gpu._replace(unified=unified, integrated=integrated or is_mi300a): Folders(
             path, drm, address, partitions, hides, siblings, users, unified
         )
-    return gpus
+        for path, gpu in gpus.items()
+    }
 
 
 def _identify(index: int, facts: _Facts, is_first: bool) -> Gpu:

@@ -29,7 +29,7 @@ def masks(env: Mapping[str, str]) -> list[Mask]:
 
 def rocm_uuid(gpu: Gpu) -> str:
     """The UUID that ROCm knows a device by, which a card's partitions may share."""
-    uuid = gpu.parent or gpu.uuid
+    uuid = gpu.card
     return uuid if uuid[4:].strip("0") else _NO_ID
 
 

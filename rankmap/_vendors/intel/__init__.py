@@ -3,13 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
-from typing import TYPE_CHECKING
 
+from rankmap._core import children
 from rankmap._core.records import (
     Gpu,
-    GpuProcess,
-    GpuStatus,
     Labels,
     Node,
     Reading,
@@ -17,16 +14,12 @@ from rankmap._core.records import (
     VisibleGpus,
 )
 from rankmap._vendors.base import Vendor
-from rankmap._vendors.intel import settings, tiles
+from rankmap._vendors.intel import loader, settings, tiles, visibility
+from rankmap._vendors.intel.cards import Cards
 from rankmap._vendors.masks import Mask
-
-if TYPE_CHECKING:
-    from rankmap._vendors.intel.cards import Cards
 
 
 class Intel(Vendor):
-    """Its modules are imported as they are needed, so that other vendors' nodes don't wait."""
-
     kind = "xpu"
     labels = Labels(
         brand="Intel",
@@ -53,43 +46,31 @@ class Intel(Vendor):
     )
     layout_variables = settings.HIERARCHY, settings.BUS_ORDER
     uuids_repeat = True
+    is_skipped_when_hidden = True
 
     def __init__(self) -> None:
+        self._cards = Cards()
         self._has_gpus = False
         self._already_read: dict[str, str] = {}
 
-    @cached_property
-    def _cards(self) -> "Cards":
-        from rankmap._vendors.intel.cards import Cards
-
-        return Cards()
-
     def masks(self, env: Mapping[str, str]) -> list[Mask]:
-        if not env.get(settings.MASK) and not env.get(settings.SELECTOR):
-            return []
-        from rankmap._vendors.intel import visibility
-
         return visibility.masks(env)
 
     def under_masks(
         self, node: Node, order: Sequence[Gpu], env: Mapping[str, str], host: str
     ) -> VisibleGpus:
-        from rankmap._vendors.intel import visibility
-
         return visibility.visible_gpus(node, env, host, self.labels)
 
     def isolating(
         self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str], has_daemon: bool
     ) -> dict[str, str | None]:
-        from rankmap._vendors.intel import visibility
-
         return visibility.isolating(gpus, node, env)
 
     def once_isolated(
         self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]
     ) -> Sequence[Gpu]:
         cards = [card.uuid for card in settings.cards_in_order(node, env)]
-        return sorted(gpus, key=lambda gpu: (cards.index(gpu.parent or gpu.uuid), gpu.instance))
+        return sorted(gpus, key=lambda gpu: (cards.index(gpu.card), gpu.instance))
 
     def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
         # A tile that the mask leaves alone on its card has the card's.
@@ -98,13 +79,14 @@ class Intel(Vendor):
     def parts(self, node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
         return tiles.of(node, gpu)
 
+    def completed(self, gpu: Gpu) -> Gpu:
+        return gpu._replace(tile=int(gpu.instance)) if gpu.instance.isdecimal() else gpu
+
     def counted_with(self, node: Node, gpu: Gpu) -> list[Gpu]:
         beside = (tile for tile in node.gpus if gpu.parent and tile.parent == gpu.parent)
         return [tile for tile in beside if tile.uuid != gpu.uuid]
 
     def may_be_here(self) -> bool:
-        from rankmap._vendors.intel import loader
-
         return loader.is_installed()
 
     def survey(self) -> Node | None:
@@ -118,17 +100,13 @@ class Intel(Vendor):
 
     def _has_none_to_use(self) -> bool:
         """Whether the PCI bus shows that a working driver would leave this process on the CPU."""
-        from rankmap._vendors.intel import helper, loader, visibility
-
         addresses = loader.gpus_on_the_bus()
         if addresses == [self.signs.integrated_at]:
             return not visibility.names_gpus(os.environ)
         # A driver that fails may have a GPU that is on no bus, as under WSL2.
-        return not addresses and not helper.can_start()
+        return not addresses and not children.can_start()
 
     def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:
-        from rankmap._vendors.intel import loader
-
         # Each is read once, so a later edit must not change our answer. The driver reads the
         # first two as it is loaded, and the others may be read as late as torch's start.
         names = [settings.MASK, settings.BUS_ORDER] if self.has_started() else []
@@ -143,22 +121,10 @@ class Intel(Vendor):
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
         return None if gpu.unified else self._cards.memory(node, gpu)
 
-    def status(self, gpu: Gpu) -> GpuStatus:
-        from rankmap._core import processes
-
-        return GpuStatus(
-            processes=tuple(
-                GpuProcess(pid, process.name if (process := processes.look(pid)) else "", nbytes)
-                for pid, nbytes in (self._cards.holders(gpu) or {}).items()
-            )
-        )
-
     def holders(self, gpu: Gpu) -> dict[int, int] | None:
         return self._cards.holders(gpu)
 
     def has_started(self) -> bool:
-        from rankmap._vendors.intel import loader
-
         # MPI may have loaded the driver for an integrated GPU that nothing uses.
         return loader.is_in_use_by_torch() or (self._has_gpus and loader.has_loaded_a_driver())
 

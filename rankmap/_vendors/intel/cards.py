@@ -1,16 +1,76 @@
 """The node's Intel GPUs and their figures, from what Sysman says."""
 
+import os
 import struct
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from rankmap._core.children import Child, ChildError, TimedOutError
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, Node, Reading
 from rankmap._core.text import gpu_on_host, plain
 from rankmap._vendors.base import joined
-from rankmap._vendors.intel import tiles
-from rankmap._vendors.intel.helper import Helper, SysmanError
-from rankmap._vendors.intel.settings import HIERARCHY, LEGACY_SYSMAN
+from rankmap._vendors.intel import sysman, tiles
+from rankmap._vendors.intel.settings import BUS_ORDER, HIERARCHY, LEGACY_SYSMAN, MASK
+
+TIMEOUT: float = 30
+
+
+class SysmanError(Exception):
+    pass
+
+
+class Helper:
+    """A process that asks Sysman, and lasts as long as this one.
+
+    Intel's driver reads the mask as its library is loaded, and zesInit loads it. In the caller that
+    would make a later `isolate` do nothing, and would clash with a program's ZES_ENABLE_SYSMAN=1.
+    """
+
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        """`settings` are added to the helper's environment."""
+        self._settings = settings
+        self._child: Child | None = None
+        self._lock = threading.RLock()
+        self.hung = ""
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self.dismiss()
+
+    def dismiss(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = None
+
+    def ask(self, name: str, *arguments: object) -> Any:
+        """Call a method of `sysman._Sysman`. After one timeout, every call fails at once."""
+        with self._lock:
+            if self.hung:
+                raise SysmanError(self.hung)
+            try:
+                answer, error = self._exchange([TIMEOUT + 0.5, name, *arguments])
+            except TimedOutError:
+                self.hung = f"Sysman gave no answer in {TIMEOUT} s"
+                raise SysmanError(self.hung) from None
+            except ChildError as cause:
+                raise SysmanError(f"Sysman couldn't be asked: {cause}") from None
+        if error:
+            raise SysmanError(error)
+        return answer
+
+    def _exchange(self, question: object) -> Any:
+        if self._child:
+            with suppress(ChildError):  # a scheduler's signal to the whole job may have ended it
+                return self._child.ask(question, TIMEOUT)
+        unwanted = MASK, HIERARCHY, BUS_ORDER, LEGACY_SYSMAN
+        env = {name: value for name, value in os.environ.items() if name not in unwanted}
+        self._child = Child(sysman.serve, {**env, **self._settings}, detached=True)
+        return self._child.ask(question, TIMEOUT)
+
 
 KIND = "xpu"
 _SOURCE = "Level Zero Sysman"
@@ -91,7 +151,7 @@ class Cards:
         return None
 
     def _ask(self, name: str, gpu: Gpu) -> Any:
-        if (card := self._cards.get(gpu.parent or gpu.uuid)) is None:
+        if (card := self._cards.get(gpu.card)) is None:
             raise SysmanError(f"Sysman doesn't list {gpu.uuid}")
         return card["helper"].ask(name, card["place"])
 
@@ -146,11 +206,15 @@ def _card_and_tiles(index: int, uuid: bytes, card: _Card) -> Iterator[Gpu]:
     yield (whole := whole._replace(unified=card["integrated"], integrated=card["integrated"]))
     reported = [each for each in card["tiles"] if each not in (None, card["uuid"])]
     are_usable = len(set(reported)) == len(card["tiles"]) and uuid.hex() == card["uuid"]
-    for number in range(len(card["tiles"])) if len(card["tiles"]) > 1 else ():
+    if len(card["tiles"]) < 2:
+        return
+    for number in range(len(card["tiles"])):
         # The driver puts one more than the tile's number in its card's last byte, which is 0.
         derived = uuid[:15] + bytes([(uuid[15] + number + 1) % 256])
         own = bytes.fromhex(reported[number]) if are_usable else derived
-        yield whole._replace(uuid=_as_text(own), parent=whole.uuid, instance=str(number))
+        yield whole._replace(
+            uuid=_as_text(own), parent=whole.uuid, instance=str(number), tile=number
+        )
 
 
 def _reading(node: Node, gpu: Gpu, modules: list[tuple[int | None, int, int | None]]) -> Reading:

@@ -1,7 +1,7 @@
 """The program of the helper process: it asks Level Zero's Sysman, and answers in lines of JSON.
 
 With ZES_ENABLE_SYSMAN set, or where zesInit fails, it lists the devices through the core API.
-It imports only the standard library. The records are those of ze_api.h and zes_api.h.
+The records are those of ze_api.h and zes_api.h.
 """
 
 import ctypes
@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import Structure, byref, c_char, c_int32, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any
+
+from rankmap._core import children
 
 LOADER = "libze_loader.so.1"
 _UNINITIALIZED, _UNSUPPORTED = 0x78000001, 0x78000003
@@ -214,25 +216,19 @@ class _Sysman:
         return [(each.pid, each.nbytes) for each in states]
 
 
-def _serve() -> None:
-    """Standard input is a socket. This ends when its other end closes."""
+def serve() -> None:
+    """Answer the parent's questions until it closes the line."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     sysman = None
-    with open(os.dup(0), "wb") as answers:
-        for line in sys.stdin.buffer:
-            seconds, name, *arguments = json.loads(line)
-            signal.setitimer(signal.ITIMER_REAL, seconds)  # a call that hangs ends this process
-            try:
-                sysman = sysman or _Sysman()
-                answer = [getattr(sysman, name)(*arguments), ""]
-            except (_CallError, OSError) as error:
-                answer = [None, str(error)]
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            answers.write(f"{json.dumps(answer)}\n".encode())
-            answers.flush()
+    for line in sys.stdin.buffer:
+        seconds, name, *arguments = json.loads(line)
+        signal.setitimer(signal.ITIMER_REAL, seconds)  # a call that hangs ends this process
+        try:
+            sysman = sysman or _Sysman()
+            answer = [getattr(sysman, name)(*arguments), ""]
+        except (_CallError, OSError) as error:
+            answer = [None, str(error)]
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        children.answer(answer)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    _serve()

@@ -99,7 +99,9 @@ def _under_masks(node: Node, env: Mapping[str, str], host: str, labels: Labels) 
 def _hint(variable: str, value: str, node: Node, env: Mapping[str, str]) -> str:
     if "." in value and settings.is_flat(node, env):
         return f", and card.tile needs {HIERARCHY}=COMPOSITE"
-    return f", and torch uses only those that {selector.EVERY_GPU} names" * (variable == SELECTOR)
+    if variable == SELECTOR:
+        return f", and torch uses only those that {selector.EVERY_GPU} names"
+    return ""
 
 
 def _ignored(node: Node, env: Mapping[str, str]) -> str:
@@ -115,7 +117,7 @@ def isolating(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> dict[s
     if any(gpu.parent for gpu in node.gpus) and not settings.names_a_hierarchy(env):
         # The mask's numbers must mean the same to a program whose driver has another default.
         changes[HIERARCHY] = "FLAT" if settings.is_flat(node, env) else "COMPOSITE"
-    share_a_card = len({gpu.parent or gpu.uuid for gpu in gpus}) < len(gpus)
+    share_a_card = len({gpu.card for gpu in gpus}) < len(gpus)
     if share_a_card and not settings.is_flat(node, env):
         if any(tiles.of(node, gpu) for gpu in gpus):
             raise BindError(

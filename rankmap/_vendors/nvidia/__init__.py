@@ -1,8 +1,9 @@
 """NVIDIA: NVML wherever it can answer, and the CUDA driver library for the rest."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
@@ -10,8 +11,10 @@ from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, 
 from rankmap._core.text import host_name
 from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind, taken
 from rankmap._vendors.masks import Mask, leading_number, means_none
-from rankmap._vendors.nvidia import cuda, libcuda, numbering, nvml, settings, survey
+from rankmap._vendors.nvidia import cuda, libcuda, numa, nvml, settings
 from rankmap._vendors.nvidia.libcuda import Driver, DriverError
+
+_NCCL_ALLOWS_SLICES = "NCCL_MULTI_RANK_GPU_ENABLE"
 
 
 class Nvidia(Vendor):
@@ -30,11 +33,12 @@ class Nvidia(Vendor):
         mpi_queries=("MPIX_Query_cuda_support",),
     )
     signs = Signs(0x10DE, "nvml", "cuda", "NVIDIAUUID", device_file="/dev/nvidiactl")
+    precedence = 2
     cap_variable = settings.MPS_LIMIT
     can_synchronize = True
 
     def __init__(self) -> None:
-        self._numbering = numbering.Numbering(self.labels)
+        self._nvml, self._cuda = nvml.Nvml(), cuda.Cuda(self.labels)
 
     def masks(self, env: Mapping[str, str]) -> list[Mask]:
         value = env.get(settings.MASK)
@@ -65,14 +69,28 @@ class Nvidia(Vendor):
     def read_cap(self, value: str, gpu: Gpu, ordinal: int) -> tuple[int | None, list[str]]:
         return settings.mps_limit(value, gpu, ordinal)
 
-    def pool_of_slice(self, node: Node, gpu: Gpu, own: Reading) -> Reading:
-        """The compute instances of one GPU instance share its memory."""
+    def pool_of(self, node: Node, gpu: Gpu, own: Reading) -> Reading:
+        """Under MIG, the compute instances of one GPU instance share its memory."""
+        if not gpu.instance:
+            return own
         instance = gpu.instance.partition("/")[0]
         like = (other for other in node.gpus if other.parent == gpu.parent)
         spans = tuple(other.uuid for other in like if other.instance.partition("/")[0] == instance)
         if instance == cuda.UNKNOWN_INSTANCE:  # slices of one size may then be the same memory
             instance = f"of {own.total} bytes"
         return own._replace(key=f"{gpu.parent}/{instance}", spans=spans)
+
+    def collectives_refusal(
+        self, gpu: Gpu, others: Sequence[Gpu], version: Callable[[], tuple[int, ...]]
+    ) -> str:
+        if all(other.card != gpu.card for other in others):
+            return ""
+        if os.environ.get(_NCCL_ALLOWS_SLICES, "").strip() == "1" and version() >= (2, 30):
+            return ""
+        return (
+            "Some ranks are on slices of one card, which NCCL refuses.\nPass backend='gloo', or "
+            f"with NCCL 2.30 or later set {_NCCL_ALLOWS_SLICES}=1."
+        )
 
     def release_of(self, driver: str) -> int:
         return leading_number(driver.rpartition(" ")[2]) or 0
@@ -83,22 +101,49 @@ class Nvidia(Vendor):
         return os.path.exists("/dev/nvidia0") or bool(files.numbered_names("/dev/", "nvidia"))
 
     def survey(self) -> Node | None:
-        return survey.quick()
+        """None where NVML shows no sign of a driver, since the node may be another vendor's."""
+        try:
+            node = self._nvml.survey()
+        except nvml.NVMLError as error:
+            return (
+                None
+                if nvml.is_absent(error) or nvml.is_unloaded(error)
+                else self._without_nvml(error)
+            )
+        return node if node.gpus or node.fault else None
 
     def last_resort(self) -> Node | None:
-        return survey.slow()
+        """Where NVML is missing, or says that no driver is loaded, CUDA may work all the same."""
+        try:
+            self._nvml.survey()
+        except nvml.NVMLError as error:
+            return self._without_nvml(error)
+        return None
+
+    def _without_nvml(self, failure: Any) -> Node | None:
+        said, is_broken = "CUDA's driver library isn't installed", not nvml.is_absent(failure)
+        if cuda.is_installed():
+            try:
+                if (node := self._cuda.survey()).gpus:
+                    return node
+                said = "CUDA finds no device"
+            except DriverError as error:
+                said, is_broken = str(error), is_broken or error.code != libcuda.STUB_LIBRARY
+        return (
+            Node(fault=f"{nvml.describe(failure)}, and {said}", kind="cuda") if is_broken else None
+        )
 
     def order(self, node: Node, env: Mapping[str, str]) -> Sequence[Gpu]:
-        return self._numbering.order(node, env)
+        return self._cuda.order(node, env)
 
     def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
-        return self._numbering.visible_gpus(node, self.masks(env), env)
+        return self._cuda.visible_gpus(node, self.masks(env), env)
 
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
         if gpu.unified:
             return None
         try:
-            return nvml.memory(gpu)
+            return self._nvml.memory(gpu)
         except nvml.NVMLError as error:
             tried = [nvml.describe(error)]
         try:
@@ -108,7 +153,7 @@ class Nvidia(Vendor):
         except DriverError as error:
             tried.append(f"in this process {error}")
         try:
-            return cuda.child_memory(gpu)
+            return self._cuda.child_memory(gpu)
         except DriverError as error:
             tried.append(f"in a child process {error}")
         raise MemoryQueryError(
@@ -117,47 +162,45 @@ class Nvidia(Vendor):
         )
 
     def numa_nodes(self, coreless: Mapping[int, int]) -> set[int]:
-        from rankmap._vendors.nvidia import numa  # few machines have such nodes
-
-        return numa.gpu_nodes(coreless)
+        return numa.gpu_nodes(self._nvml, coreless)
 
     def status(self, gpu: Gpu) -> GpuStatus:
-        return nvml.status(gpu)
+        return self._nvml.status(gpu)
 
     def quiet_memory(self, node: Node, gpu: Gpu) -> Reading | None:
         try:
-            return None if gpu.unified else nvml.memory(gpu)
+            return None if gpu.unified else self._nvml.memory(gpu)
         except nvml.NVMLError:
             return None
 
-    def holders(self, gpu: Gpu) -> dict[int, int] | None:
-        return nvml.holders(gpu)
+    def holders(self, gpu: Gpu) -> dict[int, int | None] | None:
+        return self._nvml.holders(gpu)
 
     def capability(self, gpu: Gpu) -> tuple[int, int] | None:
-        return nvml.capability(gpu)
+        return self._nvml.capability(gpu)
 
     def links(self, node: Node) -> dict[tuple[str, str], int]:
-        return nvml.links(node.gpus)
+        return self._nvml.links(node.gpus)
 
     def has_sharing_daemon(self, env: Mapping[str, str]) -> bool:
-        return numbering.uses_mps(env)
+        return cuda.uses_mps(env)
 
     def has_started(self) -> bool:
-        return cuda.started() is not None
+        return self._cuda.started() is not None
 
     def has_context(self, node: Node, gpu: Gpu) -> bool:
-        return not libcuda.was_absent_just_now() and self._context(node, gpu) is not None
+        return self._context(node, gpu) is not None
 
     def _context(self, node: Node, gpu: Gpu) -> tuple[Driver, int] | None:
-        driver = cuda.started()
-        if driver and gpu in (gpus := self._numbering.started_with(node, driver)):
+        driver = self._cuda.started()
+        if driver and gpu in (gpus := self._cuda.started_with(node, driver)):
             ordinal = gpus.index(gpu)
             if driver.context_state(ordinal):
                 return driver, ordinal
         return None
 
     def may_be_open(self, ordinal: int | None = None) -> bool:
-        if driver := cuda.started():
+        if driver := self._cuda.started():
             return bool(
                 driver.open_contexts() if ordinal is None else driver.context_state(ordinal)
             )
@@ -181,8 +224,8 @@ class Nvidia(Vendor):
             raise cannot_bind(gpu, error, *(taken(self.labels) if is_taken else BROKEN)) from None
 
     def inside(self, ordinal: int) -> AbstractContextManager[None]:
-        return (cuda.started() or Driver()).inside(ordinal)
+        return (self._cuda.started() or Driver()).inside(ordinal)
 
     def synchronize(self) -> None:
-        if driver := cuda.started():
+        if driver := self._cuda.started():
             driver.synchronize()

@@ -1,12 +1,16 @@
 """What only the CUDA driver knows, learned without starting CUDA in this process."""
 
 import os
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import Any
 
-from rankmap._core.records import Gpu, Node, Reading
-from rankmap._vendors.nvidia import libcuda
+from rankmap._core.children import Child, ChildError, TimedOutError
+from rankmap._core.errors import NoDeviceError
+from rankmap._core.records import Gpu, Labels, Node, Reading, VisibleGpus
+from rankmap._core.text import host_name, setting
+from rankmap._vendors.masks import Mask, apply_masks
+from rankmap._vendors.nvidia import libcuda, settings
 from rankmap._vendors.nvidia.libcuda import Driver, DriverError
 from rankmap._vendors.nvidia.settings import MASK, ORDER, in_full
 
@@ -14,19 +18,6 @@ from rankmap._vendors.nvidia.settings import MASK, ORDER, in_full
 TIMEOUT = 30.0
 
 UNKNOWN_INSTANCE = "?"  # CUDA doesn't say which instance a slice is
-
-_driver: Driver | None = None
-_has_timed_out = False  # then no later call waits again
-
-
-def started() -> Driver | None:
-    """The driver, if something has started CUDA in this process."""
-    global _driver
-    if _driver is None:
-        if not libcuda.is_loaded():
-            return None
-        _driver = Driver()
-    return None if _driver.context_state(0) is None else _driver
 
 
 def is_installed() -> bool:
@@ -51,101 +42,144 @@ def match(devices: Iterable[Mapping[str, Any]], node: Node) -> tuple[Gpu, ...]:
         raise DriverError(f"CUDA lists a GPU that NVML doesn't, with UUID {error}") from None
 
 
-def survey() -> Node:
-    """The node's GPUs where NVML can't list them, numbered by PCI address as NVML would."""
-    devices = devices_under(None, None)
-    buses = sorted({device["pci_bus_id"] for device in devices})
-    gpus = []
-    for device in devices:
-        card = _spell("GPU", device["card"])
-        is_slice = device["uuid"] != device["card"]
-        domain, _, rest = device["pci_bus_id"].upper().partition(":")
-        gpus.append(
-            Gpu(
-                "cuda",
-                buses.index(device["pci_bus_id"]),
-                _spell("MIG", device["uuid"]) if is_slice else card,
-                device["name"],
-                f"{domain:0>8}:{rest}",
-                device["unified"],
-                card if is_slice else "",
-                UNKNOWN_INSTANCE if is_slice else "",
-                device["unified"],
-            )
-        )
-    gpus.sort(key=lambda gpu: gpu.physical_index)
-    return Node(tuple(gpus), "NVIDIA driver without NVML", kind="cuda")
-
-
-def devices_under(mask: str | None, order: str | None) -> list[dict[str, Any]]:
-    """The devices that a new process would see under a mask and a CUDA_DEVICE_ORDER."""
-    try:
-        return list(_ask_child("devices", mask, order))
-    except DriverError as error:
-        if error.code == libcuda.NO_DEVICE:
-            return []
-        raise
-
-
 def own_memory(driver: Driver, gpu: Gpu, ordinal: int) -> Reading:
     total, free = driver.memory(ordinal)
     return Reading(gpu.uuid, total, free, total - free, "CUDA, in this process's context")
-
-
-def child_memory(gpu: Gpu) -> Reading:
-    total, free = _ask_child("memory", in_full(gpu.uuid), None)
-    source = "CUDA, in a child process whose context counts as used"
-    return Reading(gpu.uuid, total, free, total - free, source)
 
 
 def _spell(prefix: str, text: str) -> str:
     return "-".join((prefix, text[:8], text[8:12], text[12:16], text[16:20], text[20:]))
 
 
-def _ask_child(question: str, mask: str | None, order: str | None) -> Any:
-    global _has_timed_out
-    import contextlib
-    import json
-    import marshal
-    import subprocess
+def uses_mps(env: Mapping[str, str]) -> bool:
+    return settings.MPS_PIPES in env or os.access("/tmp/nvidia-mps/control", os.F_OK)
 
-    timeout = DriverError(f"CUDA timed out after {TIMEOUT:g} s in a child process")
-    if _has_timed_out:
-        raise timeout
-    if getattr(sys, "frozen", False) or not sys.executable:
-        raise DriverError("this program has no Python to start a child process that asks CUDA")
-    # The code is piped in, since in a zipapp it is no file.
-    loader: Any = libcuda.__spec__.loader
-    code = marshal.dumps(loader.get_code(libcuda.__name__))
-    run = "import marshal, sys; exec(marshal.loads(sys.stdin.buffer.read()))"
-    settings = {**os.environ, MASK: mask, ORDER: order}
-    try:
-        child = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", run, question],
-            env={name: value for name, value in settings.items() if value is not None},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-    except OSError as error:
-        raise DriverError(f"no child process could be started to ask CUDA ({error})") from None
-    try:
-        output = child.communicate(code, timeout=TIMEOUT)[0]
-    except BaseException as error:
-        child.kill()
-        # A process that is stuck inside the kernel's driver outlives even SIGKILL.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.communicate(timeout=1)
-        if isinstance(error, subprocess.TimeoutExpired):
-            _has_timed_out = True
+
+class Cuda:
+    """The driver. Its answers on how it numbers the GPUs are kept, since each takes a child."""
+
+    def __init__(self, labels: Labels) -> None:
+        self._labels = labels
+        self._started_with: tuple[Gpu, ...] | None = None
+        self._driver: Driver | None = None
+        self._has_timed_out = False  # then no later call waits again
+        self._answers: dict[tuple[str | None, ...], tuple[Gpu, ...]] = {}
+
+    def started(self) -> Driver | None:
+        """The driver, if something has started CUDA in this process."""
+        if self._driver is None:
+            if not libcuda.is_loaded():
+                return None
+            self._driver = Driver()
+        return None if self._driver.context_state(0) is None else self._driver
+
+    def survey(self) -> Node:
+        """The node's GPUs where NVML can't list them, numbered by PCI address as NVML would."""
+        devices = self.devices_under(None, None)
+        buses = sorted({device["pci_bus_id"] for device in devices})
+        gpus = []
+        for device in devices:
+            card = _spell("GPU", device["card"])
+            is_slice = device["uuid"] != device["card"]
+            domain, _, rest = device["pci_bus_id"].upper().partition(":")
+            gpus.append(
+                Gpu(
+                    "cuda",
+                    buses.index(device["pci_bus_id"]),
+                    _spell("MIG", device["uuid"]) if is_slice else card,
+                    device["name"],
+                    f"{domain:0>8}:{rest}",
+                    device["unified"],
+                    card if is_slice else "",
+                    UNKNOWN_INSTANCE if is_slice else "",
+                    device["unified"],
+                )
+            )
+        gpus.sort(key=lambda gpu: gpu.physical_index)
+        return Node(tuple(gpus), "NVIDIA driver without NVML", kind="cuda")
+
+    def devices_under(self, mask: str | None, order: str | None) -> list[dict[str, Any]]:
+        """The devices that a new process would see under a mask and a CUDA_DEVICE_ORDER."""
+        try:
+            return list(self._ask_child("devices", mask, order))
+        except DriverError as error:
+            if error.code == libcuda.NO_DEVICE:
+                return []
+            raise
+
+    def child_memory(self, gpu: Gpu) -> Reading:
+        total, free = self._ask_child("memory", in_full(gpu.uuid), None)
+        source = "CUDA, in a child process whose context counts as used"
+        return Reading(gpu.uuid, total, free, total - free, source)
+
+    def _ask_child(self, question: str, mask: str | None, order: str | None) -> Any:
+        """Put a question to `libcuda.serve`, in a child that has these two settings."""
+        timeout = DriverError(f"CUDA timed out after {TIMEOUT:g} s in a child process")
+        if self._has_timed_out:
+            raise timeout
+        wanted = {**os.environ, MASK: mask, ORDER: order}
+        env = {name: value for name, value in wanted.items() if value is not None}
+        try:
+            with closing(Child(libcuda.serve, env)) as child:
+                reply = child.ask(question, TIMEOUT)
+        except TimedOutError:
+            self._has_timed_out = True
             raise timeout from None
-        raise
-    for line in reversed(output.splitlines()):
-        if line.startswith((b'{"answer"', b'{"error"')):
-            reply = json.loads(line)
-            if "error" in reply:
-                raise DriverError(reply["error"], reply["code"])
-            return reply["answer"]
-    raise DriverError(
-        f"the child process that asked CUDA ended with status {child.returncode}: {output[-200:]!r}"
+        except ChildError as error:
+            raise DriverError(f"CUDA couldn't be asked: {error}") from None
+        if "error" in reply:
+            raise DriverError(reply["error"], reply["code"])
+        return reply["answer"]
+
+    def order(self, node: Node, env: Mapping[str, str]) -> Sequence[Gpu]:
+        if not node.gpus or (settings.order_is_plain(node, env) and not uses_mps(env)):
+            return node.gpus
+        return self._numbered_under(node, None, env)
+
+    def visible_gpus(self, node: Node, masks: list[Mask], env: Mapping[str, str]) -> VisibleGpus:
+        def apply(order: Sequence[Gpu], answer: Sequence[Gpu] | None = None) -> VisibleGpus:
+            return apply_masks(masks, node, order, host_name(), self._labels, answer)
+
+        if driver := self.started():
+            # CUDA reads the mask once, so a later edit must not change our answer.
+            gpus = self.started_with(node, driver)
+            with suppress(NoDeviceError):
+                if (visible := apply(node.gpus)).gpus == gpus:
+                    return visible
+            return VisibleGpus(gpus, "that CUDA started with")
+        for mask in masks:
+            if mask.hides_all:
+                return mask.nothing_visible()
+            if settings.has_slices(node):
+                # What a process may see of several slices depends on the driver's release.
+                return apply(node.gpus, self._numbered_under(node, mask.value, env))
+            if settings.names_cards(mask.value) and not uses_mps(env):
+                return apply(node.gpus)
+        return apply(self.order(node, env))
+
+    def started_with(self, node: Node, driver: Driver) -> tuple[Gpu, ...]:
+        if self._started_with is None:
+            try:
+                self._started_with = match(driver.devices(), node)
+            except DriverError as error:
+                raise _unknown(error) from None
+        return self._started_with
+
+    def _numbered_under(
+        self, node: Node, mask: str | None, env: Mapping[str, str]
+    ) -> tuple[Gpu, ...]:
+        order = env.get(settings.ORDER)
+        key = mask, order, os.environ.get(settings.MPS_PIPES)
+        if key not in self._answers:
+            try:
+                self._answers[key] = match(self.devices_under(mask, order), node)
+            except DriverError as error:
+                raise _unknown(error) from None
+        return self._answers[key]
+
+
+def _unknown(error: DriverError) -> NoDeviceError:
+    return NoDeviceError(
+        f"Only the CUDA driver knows how it numbers the GPUs on {host_name()}, and {error}.\n"
+        f"Check nvidia-smi there, or set {setting(settings.MASK, '')} to run on the CPU."
     )

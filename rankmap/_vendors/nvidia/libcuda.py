@@ -1,17 +1,15 @@
-"""The few calls of the CUDA driver library that rankmap needs.
-
-This file is also the child process that starts CUDA in the caller's stead. It runs there with no
-site packages, so it imports only the standard library.
-"""
+"""The few calls of the CUDA driver library that rankmap needs."""
 
 import ctypes
+import json
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
+
+from rankmap._core import children
 
 NAME = "libcuda.so.1"
 OUT_OF_MEMORY = 2
@@ -50,33 +48,19 @@ class DriverError(Exception):
         self.code = code
 
 
-# Every query asks, and with a CDLL that fails a repeat budget misses the benchmark's goal.
-_dlopen = ctypes.PYFUNCTYPE(c_void_p, c_char_p, c_int)(("dlopen", ctypes.CDLL(None)))
-
-
-_JUST_NOW = 0.0005  # seconds, which is far too short to load the library and open a context
-_last_missed = 0.0
-
-
 def is_loaded() -> bool:
-    global _last_missed
-    if _dlopen(NAME.encode(), os.RTLD_NOLOAD | os.RTLD_LAZY):
-        return True
-    _last_missed = time.monotonic()
-    return False
-
-
-def was_absent_just_now() -> bool:
-    """It spares a budget a second search of the loader's path, for the same goal."""
-    return time.monotonic() - _last_missed < _JUST_NOW
+    try:
+        ctypes.CDLL(NAME, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 class Driver:
     """The library, loaded but not started."""
 
     def __init__(self) -> None:
-        global _last_missed
-        self._library, _last_missed = ctypes.CDLL(NAME, os.RTLD_LOCAL), 0.0
+        self._library = ctypes.CDLL(NAME, os.RTLD_LOCAL)
         for name, arguments in _ARGUMENTS.items():
             if hasattr(self._library, name):
                 getattr(self._library, name).argtypes = arguments
@@ -169,16 +153,12 @@ class Driver:
         return total.value, free.value
 
 
-def _answer(question: str) -> dict[str, Any]:
+def serve() -> None:
+    """The program of a child process that starts CUDA in its parent's stead, for one question."""
+    question = json.loads(sys.stdin.readline())
     try:
         driver = Driver()
         driver.call("cuInit", 0)
-        return {"answer": driver.memory(0) if question == "memory" else driver.devices()}
+        children.answer({"answer": driver.memory(0) if question == "memory" else driver.devices()})
     except (DriverError, OSError, AttributeError) as error:
-        return {"error": str(error), "code": getattr(error, "code", 0)}
-
-
-if __name__ == "__main__":
-    import json
-
-    print("\n" + json.dumps(_answer(sys.argv[1])))
+        children.answer({"error": str(error), "code": getattr(error, "code", 0)})

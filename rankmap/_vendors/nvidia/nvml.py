@@ -9,7 +9,7 @@ from typing import Any
 
 import pynvml
 
-from rankmap._core.records import Gpu, GpuProcess, GpuStatus, Node, Reading
+from rankmap._core.records import Gpu, GpuStatus, Node, Reading
 from rankmap._core.text import plain
 from rankmap._vendors.masks import leading_number
 
@@ -17,10 +17,6 @@ NVMLError = pynvml.NVMLError
 _CPU_WORDS = 64  # of 64 cores each
 _MOST_LINKS = 18
 _LINK = 25_000  # MB/s, at the least
-
-_handles: dict[str, Any] = {}
-# NVML must be initialised again after a fork, and a missing handle leads there.
-os.register_at_fork(after_in_child=_handles.clear)
 
 
 def is_absent(error: Any) -> bool:
@@ -35,74 +31,123 @@ def describe(error: Any) -> str:
     return f"NVML says {error} (code {error.value})"
 
 
-def survey() -> Node:
-    """Initialise NVML and list its GPUs. It is never shut down: other libraries share it."""
-    pynvml.nvmlInit()
-    gpus: list[Gpu] = []
-    lost = []
-    cards = pynvml.nvmlDeviceGetCount()
-    for index in range(cards):
+class Nvml:
+    """The library, with its handle for each GPU."""
+
+    def __init__(self) -> None:
+        self._handles: dict[str, Any] = {}
+        # NVML must be initialised again after a fork, and a missing handle leads there.
+        os.register_at_fork(after_in_child=self._handles.clear)
+
+    def survey(self) -> Node:
+        """Initialise NVML and list its GPUs. It is never shut down: other libraries share it."""
+        pynvml.nvmlInit()
+        gpus: list[Gpu] = []
+        lost = []
+        cards = pynvml.nvmlDeviceGetCount()
+        for index in range(cards):
+            try:
+                gpus += self._devices_of(index)
+            except pynvml.NVMLError_NoPermission:
+                cards -= 1  # another job's
+            except NVMLError:
+                lost.append(index)
+        fault = ""
+        if cards and not gpus:
+            fault = "every GPU is lost" if len(lost) == cards else "MIG is on, with no instances"
+        version = _optional(pynvml.nvmlSystemGetDriverVersion) or "unknown"
+        release = leading_number(version) or 0
+        return Node(tuple(gpus), f"NVIDIA driver {version}", tuple(lost), fault, "cuda", release)
+
+    def memory(self, gpu: Gpu) -> Reading:
+        info = self._ask(_memory_info, gpu.uuid)
+        return Reading(gpu.uuid, info.total, info.free, info.used, "NVML")
+
+    def status(self, gpu: Gpu) -> GpuStatus:
+        card = gpu.card
+        mode = _optional(self._ask, pynvml.nvmlDeviceGetComputeMode, card)
+        words = _optional(
+            self._ask, lambda handle: pynvml.nvmlDeviceGetCpuAffinity(handle, _CPU_WORDS), card
+        )
+        cpus = frozenset(
+            64 * place + bit
+            for place, word in enumerate(words or ())
+            if word
+            for bit in range(64)
+            if word >> bit & 1
+        )
+        return GpuStatus(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, cpus)
+
+    def holders(self, gpu: Gpu) -> dict[int, int | None] | None:
+        """Under WSL2 it lists processes, but not their bytes."""
+        listed = _optional(self._ask, pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.uuid)
+        if listed is None:
+            return None
+        return {process.pid: process.usedGpuMemory for process in listed}
+
+    def links(self, gpus: Sequence[Gpu]) -> dict[tuple[str, str], int]:
+        """NVLinks, direct or through switches. A bridge in common adds a little."""
+        cards = [gpu for gpu in gpus if not gpu.instance]  # slices have no links
+        ends = {gpu: self._ask(_far_ends, gpu.uuid) for gpu in cards}
+        buses = {gpu.pci_bus_id.upper() for gpu in cards}
+        to_switches = {
+            gpu: sum(n for bus, n in ends[gpu].items() if bus not in buses) for gpu in cards
+        }
+        found = {}
+        for one, other in permutations(cards, 2):
+            number = ends[one][other.pci_bus_id.upper()] + min(to_switches[one], to_switches[other])
+            ancestor = partial(pynvml.nvmlDeviceGetTopologyCommonAncestor, self._handles[one.uuid])
+            level = _optional(self._ask, ancestor, other.uuid)
+            closeness = 0 if level is None else max(0, pynvml.NVML_TOPOLOGY_SYSTEM - level)
+            found[one.uuid, other.uuid] = number * _LINK + closeness
+        return {pair: speed for pair, speed in found.items() if speed}
+
+    def capability(self, gpu: Gpu) -> tuple[int, int] | None:
+        found = _optional(self._ask, pynvml.nvmlDeviceGetCudaComputeCapability, gpu.card)
+        return (found[0], found[1]) if found else None
+
+    def numa_node(self, gpu: Gpu) -> int:
+        """The NUMA node that a GPU's memory is, or -1."""
+        query = getattr(pynvml, "nvmlDeviceGetNumaNodeId", None)  # new in release 12.550
+        node = query and _optional(self._ask, query, gpu.card)
+        return -1 if node is None else int(node)
+
+    def _ask(self, query: Callable[[Any], Any], uuid: str) -> Any:
         try:
-            gpus += _devices_of(index)
-        except pynvml.NVMLError_NoPermission:
-            cards -= 1  # another job's
-        except NVMLError:
-            lost.append(index)
-    fault = ""
-    if cards and not gpus:
-        fault = "every GPU is lost" if len(lost) == cards else "MIG is on, with no instances"
-    version = _optional(pynvml.nvmlSystemGetDriverVersion) or "unknown"
-    release = leading_number(version) or 0
-    return Node(tuple(gpus), f"NVIDIA driver {version}", tuple(lost), fault, "cuda", release)
+            return query(self._handles[uuid])
+        except (KeyError, pynvml.NVMLError_Uninitialized):
+            # After a fork, or after another library shut NVML down once too often.
+            self.survey()
+        if uuid not in self._handles:
+            raise NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return query(self._handles[uuid])
 
-
-def memory(gpu: Gpu) -> Reading:
-    info = _ask(_memory_info, gpu.uuid)
-    return Reading(gpu.uuid, info.total, info.free, info.used, "NVML")
-
-
-def status(gpu: Gpu) -> GpuStatus:
-    card = gpu.parent or gpu.uuid
-    mode = _optional(_ask, pynvml.nvmlDeviceGetComputeMode, card)
-    words = _optional(
-        _ask, lambda handle: pynvml.nvmlDeviceGetCpuAffinity(handle, _CPU_WORDS), card
-    )
-    cpus = frozenset(
-        64 * place + bit
-        for place, word in enumerate(words or ())
-        if word
-        for bit in range(64)
-        if word >> bit & 1
-    )
-    processes = tuple(
-        GpuProcess(process.pid, _process_name(process.pid), process.usedGpuMemory or 0)
-        for process in _optional(_ask, pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.uuid) or ()
-    )
-    return GpuStatus(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, cpus, processes)
-
-
-def holders(gpu: Gpu) -> dict[int, int] | None:
-    """Under WSL2 it lists processes, but not their bytes."""
-    listed = _optional(_ask, pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.uuid)
-    if listed is None or any(process.usedGpuMemory is None for process in listed):
-        return None
-    return {process.pid: process.usedGpuMemory for process in listed}
-
-
-def links(gpus: Sequence[Gpu]) -> dict[tuple[str, str], int]:
-    """NVLinks, direct or through switches. A bridge in common adds a little."""
-    cards = [gpu for gpu in gpus if not gpu.instance]  # slices have no links
-    ends = {gpu: _ask(_far_ends, gpu.uuid) for gpu in cards}
-    buses = {gpu.pci_bus_id.upper() for gpu in cards}
-    to_switches = {gpu: sum(n for bus, n in ends[gpu].items() if bus not in buses) for gpu in cards}
-    found = {}
-    for one, other in permutations(cards, 2):
-        number = ends[one][other.pci_bus_id.upper()] + min(to_switches[one], to_switches[other])
-        ancestor = partial(pynvml.nvmlDeviceGetTopologyCommonAncestor, _handles[one.uuid])
-        level = _optional(_ask, ancestor, other.uuid)
-        closeness = 0 if level is None else max(0, pynvml.NVML_TOPOLOGY_SYSTEM - level)
-        found[one.uuid, other.uuid] = number * _LINK + closeness
-    return {pair: speed for pair, speed in found.items() if speed}
+    def _devices_of(self, index: int) -> list[Gpu]:
+        """A card, or its slices if MIG is on."""
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+        uuid, name = pynvml.nvmlDeviceGetUUID(handle), _name(handle)
+        card = Gpu("cuda", index, uuid, name, pci.busId if pci else "")
+        self._handles[uuid] = handle
+        mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+        if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+            unified = _is_unified(handle)
+            return [card._replace(unified=unified, integrated=unified)]
+        slices = []
+        for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            part = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)
+            if part is not None:
+                ids = pynvml.nvmlDeviceGetGpuInstanceId, pynvml.nvmlDeviceGetComputeInstanceId
+                slices.append(
+                    card._replace(
+                        uuid=pynvml.nvmlDeviceGetUUID(part),
+                        name=_optional(_name, part) or name,
+                        parent=uuid,
+                        instance="/".join(str(query(part)) for query in ids),
+                    )
+                )
+                self._handles[slices[-1].uuid] = part
+        return slices
 
 
 def _far_ends(handle: Any) -> Counter[str]:
@@ -113,29 +158,6 @@ def _far_ends(handle: Any) -> Counter[str]:
             pci = _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
             ends.update([pci.busId.upper()] if pci else [])
     return ends
-
-
-def capability(gpu: Gpu) -> tuple[int, int] | None:
-    found = _optional(_ask, pynvml.nvmlDeviceGetCudaComputeCapability, gpu.parent or gpu.uuid)
-    return (found[0], found[1]) if found else None
-
-
-def numa_node(gpu: Gpu) -> int:
-    """The NUMA node that a GPU's memory is, or -1."""
-    query = getattr(pynvml, "nvmlDeviceGetNumaNodeId", None)  # new in release 12.550
-    node = query and _optional(_ask, query, gpu.parent or gpu.uuid)
-    return -1 if node is None else int(node)
-
-
-def _ask(query: Callable[[Any], Any], uuid: str) -> Any:
-    try:
-        return query(_handles[uuid])
-    except (KeyError, pynvml.NVMLError_Uninitialized):
-        # After a fork, or after another library shut NVML down once too often.
-        survey()
-    if uuid not in _handles:
-        raise NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-    return query(_handles[uuid])
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -153,44 +175,12 @@ def _name(handle: Any) -> str:
         return plain(error.object.decode(errors="backslashreplace"))
 
 
-def _process_name(pid: int) -> str:
-    return os.path.basename(_optional(pynvml.nvmlSystemGetProcessName, pid) or "")
-
-
 def _memory_info(handle: Any) -> Any:
     try:
         # Version 1 counts what the driver reserves for itself as used.
         return pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
     except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLError_NotSupported):
         return pynvml.nvmlDeviceGetMemoryInfo(handle)
-
-
-def _devices_of(index: int) -> list[Gpu]:
-    """A card, or its slices if MIG is on."""
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), _name(handle)
-    card = Gpu("cuda", index, uuid, name, pci.busId if pci else "")
-    _handles[uuid] = handle
-    mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
-    if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
-        unified = _is_unified(handle)
-        return [card._replace(unified=unified, integrated=unified)]
-    slices = []
-    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-        part = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)
-        if part is not None:
-            ids = pynvml.nvmlDeviceGetGpuInstanceId, pynvml.nvmlDeviceGetComputeInstanceId
-            slices.append(
-                card._replace(
-                    uuid=pynvml.nvmlDeviceGetUUID(part),
-                    name=_optional(_name, part) or name,
-                    parent=uuid,
-                    instance="/".join(str(query(part)) for query in ids),
-                )
-            )
-            _handles[slices[-1].uuid] = part
-    return slices
 
 
 def _is_unified(handle: Any) -> bool:

@@ -1,0 +1,212 @@
+"""How much memory this rank may use."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, SupportsIndex
+
+from rankmap._core.arguments import whole_number
+from rankmap._core.errors import public
+from rankmap._core.records import MOST_BYTES
+from rankmap._job.signals import collective
+from rankmap._job.team import Team
+from rankmap._job.teams import Comm
+from rankmap._memory.ledger import Division, Pool
+from rankmap._memory.shares import TIERS, Shares, explain
+from rankmap._placement.device import Device, assignment_of
+from rankmap._placement.own import among_own, own_assignment
+from rankmap._placement.process import PROCESS
+from rankmap._placement.sharers import shares_of
+
+
+@public
+@dataclass(frozen=True, repr=False, eq=False)
+class Budget(Mapping[str, int]):
+    """The bytes that this rank may still allocate on "device", "host" and "disk".
+
+    It is a read-only mapping, as `nbytes_avail_mapper` returns it.
+    """
+
+    _own: dict[str, int]
+    _reduced: list[list[int]]  # the minima, the maxima and the sums, in the order of `_own`
+    _sharers: dict[str, int]
+    _unified: bool
+    _explanation: str
+    _devices: list[tuple[Device, int]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name.removeprefix("_"): value for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_shares" in state:
+            state = _from_private_names(state)
+        vars(self).update({f"_{name}": value for name, value in {"devices": [], **state}.items()})
+
+    def __getitem__(self, key: str) -> int:
+        return self._own[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._own)
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def _over_ranks(self, which: int) -> Mapping[str, int]:
+        return MappingProxyType(dict(zip(self, self._reduced[which], strict=True)))
+
+    @property
+    def min(self) -> Mapping[str, int]:
+        """The smallest share of any rank in `comm`."""
+        return self._over_ranks(0)
+
+    @property
+    def max(self) -> Mapping[str, int]:
+        """The largest share of any rank in `comm`."""
+        return self._over_ranks(1)
+
+    @property
+    def sum(self) -> Mapping[str, int]:
+        """The shares of all the ranks in `comm`, added up."""
+        return self._over_ranks(2)
+
+    @property
+    def sharers(self) -> Mapping[str, int]:
+        """The number of ranks on the pool that sets each share."""
+        return MappingProxyType(self._sharers)
+
+    @property
+    def devices(self) -> Mapping[Device, int]:
+        """This rank's share of each of its GPUs, with the current one first."""
+        return MappingProxyType(dict(self._devices))
+
+    @property
+    def unified(self) -> bool:
+        """Whether device and host are the same bytes, to be spent once."""
+        return self._unified
+
+    def explain(self) -> str:
+        """Show where the figures came from.
+
+        Returns:
+            The arithmetic behind each share, in a few lines.
+
+        Example:
+            >>> print(rankmap.nbytes_avail_mapper(comm).explain())
+            device: 79.4 GiB (85,228,257,280 bytes)
+              GPU 0 (simulated): (80.0 GiB free - an estimated 640.0 MiB for contexts) / 1 rank...
+        """
+        return self._explanation
+
+    def __repr__(self) -> str:
+        return f"Budget({self._own})"
+
+
+def _from_private_names(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's state, from release 0.1.0's. That held the working in place of the explanation."""
+    own, sharers, unified, terms, reserve = state["_shares"]
+    divisions = []
+    for (
+        tier,
+        key,
+        _,
+        _,
+        source,
+        scope,
+        is_rounded,
+    ), free, overhead, ranks, assumed, share in terms:
+        pool = Pool(key, tier, "gpu", scope, free, free)
+        divisions.append(
+            Division(pool, source, free, overhead, ranks, assumed, share, is_rounded, ranks)
+        )
+    explanation = explain(Shares(own, sharers, unified, divisions, reserve))
+    figures = {"own": own, "reduced": list(map(list, state["_reduced"])), "sharers": sharers}
+    return {**figures, "unified": unified, "explanation": explanation}
+
+
+@collective
+def nbytes_avail_mapper(
+    comm: Comm = None,
+    *,
+    device: Device | None = None,
+    reserve: Mapping[str, SupportsIndex] | None = None,
+    scratch: str | os.PathLike[str] | None = None,
+) -> Budget:
+    """Return this rank's share of its device, its host and its scratch folder. Collective.
+
+    Every rank can allocate its whole share at once. Other processes' claims are taken off.
+
+    Args:
+        comm: The ranks that ask together: an mpi4py communicator or a torch process group. Ranks on
+            this node that it lacks are assumed to be sharers too. With None no message is sent, and
+            `min`, `max` and `sum` cover this rank alone.
+        device: The device to ask about. The default is this rank's.
+        reserve: Bytes that this rank already plans to use, such as `{"host": 1 << 30}`.
+        scratch: The folder that "disk" is about. The default is the temporary one.
+
+    Returns:
+        A mapping of "device", "host" and "disk" to bytes, with `min`, `max` and `sum` over the
+        ranks.
+
+    Raises:
+        MemoryQueryError: Nothing could say how much is free.
+        NoDeviceError: The mask hides every GPU by mistake, or the driver is unusable.
+        LauncherError: This rank's place on its node is unknown.
+        RankFailedError: Another rank failed.
+
+    Example:
+        >>> avail = rankmap.nbytes_avail_mapper(comm, reserve={"device": 1 << 30})
+        >>> avail.min["device"] >> 30
+        78
+    """
+    team = PROCESS.teams.of(comm)
+    with team.call("nbytes_avail_mapper"):
+        state = PROCESS.state()
+        machine, caller = state.machine, state.caller(team)
+        if device is None:
+            mine = own_assignment(state, caller.launch)
+        else:
+            mine = among_own(state, caller.launch, assignment_of(device, machine))
+        shares = shares_of(caller, mine, _planned(reserve), machine.disk(_folder(scratch)))
+        devices = (Device(each, machine.simulated) for each in mine.one_by_one())
+        return Budget(
+            shares.nbytes,
+            _reduce(team, shares, mine.abstains),
+            shares.sharers,
+            shares.unified,
+            explain(shares),
+            list(zip(devices, shares.of_devices, strict=False)),
+        )
+
+
+def _reduce(team: Team, shares: Shares, abstains: bool) -> list[list[int]]:
+    """Ranks that asked for no GPU are left out of "device", unless all did."""
+    (*lows, all_abstain), (*highs, some_abstain), (*sums, _) = team.reduce(
+        [*shares.nbytes.values(), abstains]
+    )
+    if some_abstain and not all_abstain:
+        own = shares.nbytes["device"]
+        (lows[0],) = team.minimum([MOST_BYTES if abstains else own])
+        _, (highs[0],), (sums[0],) = team.reduce([0 if abstains else own])
+    return [lows, highs, sums]
+
+
+def _planned(reserve: Mapping[str, SupportsIndex] | None) -> dict[str, int]:
+    if reserve is None:
+        return {}
+    if not isinstance(reserve, Mapping):
+        raise TypeError(f"reserve is {reserve!r}; it must be a mapping such as {{'device': 1024}}.")
+    for key in reserve:
+        if key not in TIERS:
+            raise ValueError(
+                f"reserve has the unknown key {key!r}; the keys are {', '.join(TIERS)}."
+            )
+    return {key: whole_number(f"reserve[{key!r}]", value, 0) for key, value in reserve.items()}
+
+
+def _folder(scratch: str | os.PathLike[str] | None) -> str | None:
+    if scratch is None:
+        return None
+    if not isinstance(scratch, str | bytes | os.PathLike):
+        raise TypeError(f"scratch is {scratch!r}; it must be the path of a folder.")
+    return os.fsdecode(scratch)

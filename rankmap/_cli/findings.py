@@ -1,0 +1,248 @@
+"""What is wrong with a job, or worth knowing about it. docs/findings.md lists the codes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rankmap._cli import slowness
+from rankmap._cli.reports import GpuReport, RankReport, Sighting, by_node
+from rankmap._core.records import Gpu
+from rankmap._core.text import count, numbered, plain, ranges, size
+from rankmap._memory.shares import Shares, purpose
+from rankmap._vendors import taken
+
+SEVERITY = {
+    "no-device": "error",
+    "launcher-mismatch": "error",
+    "exclusive-shared": "error",
+    "no-memory": "error",
+    "launchers-disagree": "warning",
+    "idle-gpu": "warning",
+    "uneven-sharing": "warning",
+    "mask-entry-ignored": "warning",
+    "gpu-busy": "warning",
+    "lost-gpu": "warning",
+    "driver-differs": "warning",
+    "far-gpu": "warning",
+    "crowded-cores": "warning",
+    "integrated-gpu": "warning",
+    "no-gpu-ipc": "warning",
+    "hidden-gpus": "note",
+    "uneven-shares": "note",
+    "shared-gpu": "note",
+    "claimed-gpu": "note",
+    "order-differs": "note",
+    "cgroup-limit": "note",
+    "gpu-aware-mpi": "note",
+    "unknown-memory": "note",
+    "unsure-free-memory": "note",
+    "no-gpu": "note",
+    "no-mpi": "note",
+}
+
+
+class Finding(NamedTuple):
+    code: str
+    severity: str
+    ranks: list[int]
+    message: str
+
+
+_Sharers = dict[str, list[RankReport]]
+
+
+def find(reports: Sequence[RankReport]) -> list[Finding]:
+    """The job's findings, gravest first."""
+    ranks: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for code, message, concerned in _sightings(reports):
+        ranks[code, message] += (report.rank for report in concerned)
+    codes = list(SEVERITY)
+    return [
+        Finding(code, SEVERITY[code], sorted(set(ranks[code, message])), message)
+        for code, message in sorted(ranks, key=lambda key: codes.index(key[0]))
+    ]
+
+
+def _sightings(reports: Sequence[RankReport]) -> Iterator[Sighting]:
+    groups: list[list[RankReport]] = []
+    for node in by_node(reports):
+        sharers: _Sharers = defaultdict(list)
+        for report in node:
+            for gpu in report.gpus:
+                sharers[gpu.uuid].append(report)
+            for code, message in _of_rank(report):
+                yield code, message, [report]
+        pids = {report.pid for report in node}
+        for uuid, group in sharers.items():
+            first, place = group[0], [gpu.uuid for gpu in group[0].gpus].index(uuid)
+            # A rank that has a whole card is on each of its tiles.
+            on_the_card = sharers.get(first.gpus[place].parent, ())
+            group += [report for report in on_the_card if report not in group]
+            for code, message in _of_gpu(first.gpus[place], first.of_gpus[place], group, pids):
+                yield code, message, group
+        yield from _of_node(node, sharers)
+        yield from slowness.of_node(node)
+        groups += sharers.values()
+    yield from _of_job(reports, groups)
+    yield from slowness.of_job(reports)
+
+
+def _of_rank(report: RankReport) -> Iterator[tuple[str, str]]:
+    yield from report.errors
+    yield from report.remarks
+    if report.ignored:
+        yield (
+            "mask-entry-ignored",
+            f"{report.ignored}. Remove the entries that are repeated or name no usable GPU.",
+        )
+    if report.assignment and not (report.gpus or report.assignment.abstains or report.errors):
+        yield "no-gpu", f"On the CPU, because {report.origin}. --require-gpu forbids that."
+    if report.shares:
+        yield from _of_shares(report.shares)
+
+
+def _of_shares(shares: Shares) -> Iterator[tuple[str, str]]:
+    if unknown := [tier for tier in ("device", "host") if not shares.is_known(tier)]:
+        yield (
+            "unknown-memory",
+            f"The file doesn't give the size of the {' or the '.join(unknown)} memory, so those "
+            "shares are unknown. rankmap check --record FILE on that machine has it.",
+        )
+    for division in shares.divisions:
+        source, others = plain(division.source), division.claimants
+        if others:
+            listed = "; ".join(others[:3])
+            if others[3:]:
+                listed += f"; and {len(others) - 3} more"
+            yield (
+                "claimed-gpu",
+                f"{source} has claims, which the shares allow for: {listed}. The freest policy "
+                "finds the most room.",
+            )
+        if not division.share and division.pool.kind != "unknown":
+            room = size(max(0, division.free - division.claimed))
+            room += " unclaimed" if others or division.claimed else " free"
+            room += f" for {count(division.sharers, 'rank')}"
+            if division.overhead:
+                room += f", less about {size(division.overhead)} {purpose(division)}"
+            yield (
+                "no-memory",
+                f"The {division.pool.tier} share is 0: {source} has {room}. Free some, or run "
+                "fewer ranks.",
+            )
+    on_host = (each for each in shares.divisions if each.pool.tier == "host")
+    tightest = min(on_host, key=lambda each: each.share)
+    if tightest.pool.kind == "cgroup":
+        yield (
+            "cgroup-limit",
+            f"The host share is set by {plain(tightest.source)}, not by the node's RAM. For "
+            "more, ask the scheduler for more memory.",
+        )
+
+
+def _of_gpu(
+    gpu: Gpu, found: GpuReport, group: list[RankReport], job_pids: set[int]
+) -> Iterator[tuple[str, str]]:
+    first, memory = group[0], found.memory
+    assert first.labels
+    if len(group) > 1:
+        yield (
+            "shared-gpu",
+            f"{len(group)} ranks share each of their GPUs, so each may use only its share. "
+            "bind(limit_memory=True) holds them to it.",
+        )
+        if found.takes_one_process:
+            yield (
+                "exclusive-shared",
+                f"GPU {gpu.physical_index} is in exclusive mode and takes one process, but "
+                f"{len(group)} ranks would use it. {taken(first.labels)[1]}.",
+            )
+    cards = [other.physical_index for other in first.machine.gpus if not other.integrated]
+    if gpu.integrated and cards:
+        yield (
+            "integrated-gpu",
+            f"GPU {gpu.physical_index} ({plain(gpu.name)}) is integrated in the CPU, and probably "
+            f"much slower than {numbered('GPU', cards)}. Leave it out of the mask.",
+        )
+    if memory and memory.doubt:
+        yield (
+            "unsure-free-memory",
+            f"The free memory may be false: {plain(memory.doubt)}. The shares then allow for no "
+            "memory that is in use, so take them before allocating, on GPUs that are this job's.",
+        )
+    if memory and not gpu.unified:
+        foreign = memory.used - sum(nbytes for pid, _, nbytes in found.holders if pid in job_pids)
+        if foreign * 10 > memory.total:
+            others = ((pid, name) for pid, name, _ in found.holders if pid not in job_pids)
+            names = [f"pid {pid} {plain(name)}".strip() for pid, name in others]
+            named = f" ({', '.join(names[:3])}{', ...' if names[3:] else ''})" if names else ""
+            yield (
+                "gpu-busy",
+                f"GPU {gpu.number} already has {size(foreign)} in use outside this "
+                f"job{named}, so shares are smaller. End those processes, or mask this GPU.",
+            )
+
+
+def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[Sighting]:
+    crowded = [report for group in sharers.values() if len(group) > 1 for report in group]
+    # Under a device cgroup each rank may list other GPUs.
+    gpus = {gpu.uuid: gpu for report in node for gpu in report.machine.gpus} if crowded else {}
+    # A card that is listed beside its tiles is in use if one of them is, and the reverse.
+    in_use = {*sharers, *(gpus[uuid].parent for uuid in sharers if uuid in gpus)}
+    if any(report.labels and not report.labels.mixes_integrated for report in crowded):
+        in_use |= {gpu.uuid for gpu in gpus.values() if gpu.integrated}  # no mask would add it
+    idle = [
+        g.physical_index for g in gpus.values() if g.uuid not in in_use and g.parent not in sharers
+    ]
+    if idle:
+        yield (
+            "idle-gpu",
+            f"Ranks share a GPU while no rank uses {numbered('GPU', idle)}. Widen or unset the "
+            "mask, or ask the scheduler for a GPU for each rank.",
+            crowded,
+        )
+    labels = next((report.labels for report in node if report.labels), None)
+    if labels is None:
+        return
+    if lost := {index for report in node for index in report.machine.lost}:
+        yield (
+            "lost-gpu",
+            f"The driver has lost {numbered('GPU', lost)}, and {labels.runtime} numbers the "
+            "others without it. Have the node reset.",
+            node,
+        )
+    for order in {report.order for report in node}:
+        if order != tuple(range(len(order))):
+            also = labels.bus_order and f"; on mixed models {labels.bus_order} also serves"
+            yield (
+                "order-differs",
+                f"{labels.runtime}'s devices {ranges(range(len(order)))}, which masks count by, "
+                f"are {labels.tool}'s {', '.join(map(str, order))}. Put UUIDs in masks{also}.",
+                [report for report in node if report.order == order],
+            )
+
+
+def _of_job(reports: Sequence[RankReport], groups: list[list[RankReport]]) -> Iterator[Sighting]:
+    loads = {len(group) for group in groups}
+    if len(loads) > 1:
+        least = min(loads)
+        yield (
+            "uneven-sharing",
+            f"GPUs have from {least} to {max(loads)} ranks each, and the fullest sets the pace. "
+            "Run the same multiple of the GPUs on every node.",
+            [report for group in groups if len(group) > least for report in group],
+        )
+    drivers: dict[str, list[RankReport]] = defaultdict(list)
+    for report in reports:
+        if report.machine.driver:
+            drivers[report.machine.driver].append(report)
+    if len(drivers) > 1:
+        usual = max(drivers, key=lambda driver: len(drivers[driver]))
+        for driver, concerned in drivers.items():
+            if driver != usual:
+                yield (
+                    "driver-differs",
+                    f"These ranks have {plain(driver)}, and others have {plain(usual)}. Exclude "
+                    "their nodes, or have the drivers made the same.",
+                    concerned,
+                )

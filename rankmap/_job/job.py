@@ -1,0 +1,171 @@
+"""This process's place in its job: gathering the evidence, for `launchers` to weigh."""
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from hashlib import blake2b
+from itertools import pairwise
+from typing import Any
+
+import psutil
+
+from rankmap._core import processes
+from rankmap._core.records import Launch
+from rankmap._core.text import host_name
+from rankmap._job import launcher_table, launchers
+from rankmap._job.launcher_table import Launcher
+from rankmap._job.launchers import Starter, World
+from rankmap._job.team import ALONE, Team
+
+
+class Job:
+    """What a process knows of its job. Nothing here sends a message."""
+
+    def __init__(self) -> None:
+        # What each transport showed, once the ranks of a call spanned its world.
+        self._seen_by_mpi: Launch | None = None
+        self._seen_by_torch: World | None = None
+        # The launcher variables that rankmap itself has set, with the values that they had before.
+        self._overwritten: dict[str, str | None] = {}
+
+    def learn(self, world: World) -> None:
+        """Remember where a transport found this rank."""
+        if world.is_mpi:
+            self._seen_by_mpi = world.seen
+        else:
+            self._seen_by_torch = world
+
+    def variables(self) -> Mapping[str, str]:
+        """The environment as the launchers left it."""
+        if not self._overwritten:
+            return os.environ
+        merged = {**os.environ, **self._overwritten}
+        return {name: value for name, value in merged.items() if value is not None}
+
+    def export(self, variables: Mapping[str, str]) -> None:
+        """Set launcher variables for other libraries, and never take them for a launcher's."""
+        for name, value in variables.items():
+            self._overwritten.setdefault(name, os.environ.get(name))
+            os.environ[name] = value
+
+    def locate(self, team: Team = ALONE) -> Launch:
+        """This rank's place. Inside a collective call, the transport has been asked."""
+        env = self.variables()
+        if torchs_size() and "LOCAL_RANK" in env:  # Lightning sets WORLD_SIZE only at times
+            env = {"WORLD_SIZE": str(torchs_size()), **env}
+        return launchers.locate(env, self.world(team), lambda: self._starter, team.uses_mpi)
+
+    def must_ask(self, team: Team) -> bool:
+        """Whether only messages can tell this rank's place. All ranks of the world answer alike."""
+        return team.spans_world and self.locate(team).in_doubt
+
+    def world(self, team: Team = ALONE) -> World | None:
+        """MPI's world if it has several ranks, or else torch's, or else MPI's of one."""
+        mpi, world = sys.modules.get("mpi4py.MPI"), None
+        if mpi and is_running(mpi):
+            comm = mpi.COMM_WORLD
+            world = World(comm.Get_size(), comm.Get_rank(), True, self._seen_by_mpi)
+            if world.size > 1:
+                return world
+        if team.spans_world and not team.uses_mpi and not self._seen_by_torch:
+            return World(team.size, team.rank, False)
+        return self._seen_by_torch or world
+
+    def launcher(self) -> Launcher | None:
+        return launchers.likeliest(self.variables(), lambda: self._starter)
+
+    def launchers_rank(self) -> int:
+        return launchers.job_rank(self.variables(), self.launcher())
+
+    def launchers_size(self) -> int:
+        """The size of the job that `launchers_rank` is in, which may have one process here."""
+        launcher = self.launcher()
+        size = launcher and launcher_table.plain_number(self.variables(), launcher.job_size)
+        return size or self.locate().job_size
+
+    def place(self) -> tuple[int, int]:
+        """This process's rank in the whole job, and the job's size, as well as is known unasked."""
+        world = self.world()
+        if world and world.size > 1 and world.rank is not None:
+            return world.rank, world.size
+        if torchs_size() > 1:
+            return sys.modules["torch.distributed"].get_rank(), torchs_size()
+        rank, size = self.launchers_rank(), self.launchers_size()
+        if size == 1:
+            return 0, 1
+        return rank, max(size, rank + 1)
+
+    @cached_property
+    def _starter(self) -> Starter | None:
+        """Asked only where launchers disagree. A container may hide the processes above it."""
+        for child, parent in pairwise([os.getpid(), *processes.ancestors(os.getpid())]):
+            if (name := _kernels_name(parent)) in launcher_table.DAEMONS:
+                env = processes.environment(child)
+                return Starter(name, env) if env else None
+        return None
+
+    # Telling one job from another.
+
+    def key(self) -> str:
+        """The same on every rank of a launcher's job. A launcher may use it again later."""
+        size = self.place()[1]
+        signs = self._signs(os.getpid()) if size > 1 else [host_name(), os.getpid()]
+        return blake2b(ascii([size, signs]).encode(), digest_size=4).hexdigest()
+
+    def rank_of(self, pid: int) -> int | None:
+        """The rank of this job that a process is, or was started by."""
+        launcher = self.launcher()
+        if not launcher or self.place()[1] == 1 or self._signs(pid) != self._signs(os.getpid()):
+            return None
+        return launcher_table.plain_number(processes.environment(pid), launcher.rank)
+
+    def has(self, pid: int) -> bool:
+        """Whether a process is one of this job's ranks, or was started by one."""
+        if self.rank_of(pid) is not None:
+            return True
+        launcher = self.launcher()
+        if self.place()[1] == 1 or (launcher and launcher.rank in processes.environment()):
+            return False
+        # Ranks that a program started itself were given no variables, but are its children.
+        return os.getppid() > 1 and processes.descends_from(pid, os.getppid())
+
+    def is_this_rank(self, pid: int) -> bool:
+        """Whether a process is this one, or a descendant that isn't a rank itself."""
+        if pid == os.getpid():
+            return True
+        if not processes.descends_from(pid, os.getpid()):
+            return False
+        return self.rank_of(pid) in (None, self.place()[0], self.launchers_rank())
+
+    def _signs(self, pid: int) -> list[str | None]:
+        """What a process's launcher calls its job."""
+        launcher, env = self.launcher(), processes.environment(pid)
+        if launcher is None:
+            return []
+        signs = [env.get(name) for name in launcher.job_names]
+        # Hydra tells its ranks no name for their job, but all its proxies call back to one port.
+        for ancestor in processes.ancestors(pid):
+            if _kernels_name(ancestor) in launcher.daemons:
+                with suppress(psutil.Error):
+                    words = pairwise(psutil.Process(ancestor).cmdline())
+                    signs += [value for flag, value in words if flag == "--control-port"]
+                break
+        return signs
+
+
+def _kernels_name(pid: int) -> str:
+    """The kernel keeps 15 characters of a name, and the table of launchers goes by those."""
+    return (processes.name_of(pid) or "")[:15]
+
+
+def torchs_size() -> int:
+    """The size of torch's default group, or 0 if there is none."""
+    dist = sys.modules.get("torch.distributed")
+    is_started = getattr(dist, "is_initialized", None)  # a build or an import may lack it
+    return dist.get_world_size() if dist and is_started and is_started() else 0
+
+
+def is_running(mpi: Any) -> bool:
+    return bool(mpi.Is_initialized() and not mpi.Is_finalized())

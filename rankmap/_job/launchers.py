@@ -1,0 +1,306 @@
+"""A rank's place on its node, from the evidence. docs/binding.md gives the rules in words.
+
+Launchers nest in either order, and their variables are inherited or exported by hand, so every set
+that is present is weighed.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from rankmap._core.errors import LauncherError
+from rankmap._core.records import Launch
+from rankmap._core.text import setting
+from rankmap._job import launcher_table
+from rankmap._job.launcher_table import OWN_MPIRUN, SRUN, Evidence, Launcher
+
+_ALONE = Launch(0, 1, True, 1, "a lone process")
+
+
+class World(NamedTuple):
+    """The job as MPI or torch.distributed knows it."""
+
+    size: int
+    rank: int | None = None
+    is_mpi: bool = True
+    seen: Launch | None = None  # this rank's place, once all of the world's ranks have met
+
+
+class Starter(NamedTuple):
+    """The nearest launcher's daemon above this process, and the environment that it handed down."""
+
+    daemon: str
+    env: Mapping[str, str]
+
+
+FindStarter = Callable[[], Starter | None]
+
+
+def locate(
+    env: Mapping[str, str],
+    world: World | None = None,
+    starter: FindStarter = lambda: None,
+    needs_mpi: bool = False,
+) -> Launch:
+    """Find this rank's place. `needs_mpi` says that the caller passed an MPI communicator."""
+    found, remarks = _read_all(env, world and world.size)
+    if world and world.size > 1:
+        return _within(world, env, found, remarks, starter)
+    mpi_is_running = world is not None and world.is_mpi
+    if mpi_is_running and any(map(_is_a_torch_job, found)):
+        # This process is no rank of the MPI job that started its torch launcher.
+        found = [each for each in found if each.launcher.starts != "mpi"]
+    launch, chosen = _weigh(found, starter) if found else (_without_evidence(env, world), None)
+    if mpi_is_running:
+        _refuse_split_job(env, found, chosen, needs_mpi)
+    _refuse_misfit(env, chosen)
+    return _with_remarks(launch, chosen, found, remarks)
+
+
+def _within(
+    world: World,
+    env: Mapping[str, str],
+    found: Sequence[Evidence],
+    remarks: list[str],
+    starter: FindStarter,
+) -> Launch:
+    """The place of a rank in a world of several, for which only some sets of variables speak.
+
+    `in_doubt` rests only on which sets are present and on job sizes. All ranks share those, so all
+    turn to the transport or none does.
+    """
+    fitting = [each for each in found if _may_be_of(each, world)]
+    in_doubt = not any(each.launcher.starts != "torch" or not world.is_mpi for each in fitting)
+    ours = [each for each in fitting if None in (each.rank, world.rank) or each.rank == world.rank]
+    if not world.is_mpi:  # torch's ranks may be numbered anew, and be only some of a larger job's
+        not_torchs = [each for each in found if each.launcher.starts != "torch"]
+        larger = [each for each in not_torchs if (each.job_size or 0) > world.size]
+        if larger and not fitting and not any(each.local_size == 1 for each in larger):
+            return locate(env, None, starter)
+        ours = ours or fitting
+    launch, chosen = _weigh(ours, starter) if ours else (_unknown(world.size), None)
+    launch = launch._replace(job_size=max(launch.job_size, world.size))
+    if world.seen:
+        if launch.local_rank != world.seen.local_rank:
+            launch, chosen = world.seen, None
+        launch = launch._replace(local_size=world.seen.local_size, exact=True)
+    else:
+        _refuse_misfit(env, chosen)
+        launch = launch._replace(in_doubt=in_doubt)
+    return _with_remarks(launch, chosen, fitting, remarks)
+
+
+def _read_all(env: Mapping[str, str], world_size: int | None) -> tuple[list[Evidence], list[str]]:
+    """A set that can't be read is an error, unless it is a copy or another set comes before it."""
+    found, errors = [], []
+    for launcher in launcher_table.present(env):
+        try:
+            found.append(launcher_table.read(launcher, env, world_size))
+        except LauncherError as error:
+            if not found and not launcher.is_copied:
+                raise
+            errors.append(error)
+    if errors and not found:
+        raise errors[0]
+    return found, [str(error).partition("\n")[0] for error in errors]
+
+
+def _is_a_torch_job(one: Evidence) -> bool:
+    return one.launcher.starts == "torch" and not one.launcher.is_copied and one.local_size > 1
+
+
+def _may_be_of(one: Evidence, world: World) -> bool:
+    return one.job_size == world.size or (one.job_size is None and one.launcher.size_optional)
+
+
+def _weigh(found: Sequence[Evidence], starter: FindStarter) -> tuple[Launch, Evidence | None]:
+    """The place that several sets come to, and the set that gave it. They may leave it unknown."""
+    rivals = [each for each in found if not any(_repeats(each, other) for other in found)]
+    # A launcher that put one process on this node tells none apart, whether it is inner or outer.
+    rivals = [each for each in rivals if each.local_size > 1] or rivals
+    if len({(each.local_rank, each.local_size) for each in rivals}) > 1:
+        rivals = _innermost(rivals, starter()) or rivals
+    first, job_size = rivals[0], max(each.job_size or each.local_size for each in rivals)
+    if other := next((each for each in rivals if each.local_rank != first.local_rank), None):
+        bound = max(each.local_size for each in rivals)
+        problem = f"{_who(first)} and {_who(other)} give different local ranks, and either may hold"
+        return Launch(None, bound, False, job_size, "launchers that disagree", problem), None
+    # A set with no local size takes it from one that speaks of the same job.
+    sized = [
+        each
+        for each in found
+        if each.exact
+        and each.local_rank == first.local_rank
+        and (each in rivals or each.job_size == first.job_size)
+    ]
+    most_telling = [each for each in sized if each in rivals] or sized or rivals
+    sizes = {each.local_size for each in most_telling}
+    exact, size = bool(sized) and len(sizes) == 1, max(sizes)
+    source = first.launcher.local_rank
+    return Launch(first.local_rank, size, exact, max(job_size, size), source), first
+
+
+def _is_second_hand(one: Evidence) -> bool:
+    """Whether a script may have exported the set: a torch launcher's, or a part of another's."""
+    return one.launcher.is_copied or (one.job_size is None and not one.exact)
+
+
+def _repeats(one: Evidence, other: Evidence) -> bool:
+    """Whether a set was copied from another: in each rank, or once for all, which gives them 0."""
+    # A script may also copy the job's rank, which matters only where a node has several.
+    copies = (0, other.local_rank, other.rank if other.local_size > 1 else 0)
+    has_more_here = one.exact and other.exact and other.local_size == 1 < one.local_size
+    return (
+        _is_second_hand(one)
+        and not has_more_here
+        and not _is_second_hand(other)
+        and (one.job_size == other.job_size or (one.job_size is None and other.local_size > 1))
+        and one.local_rank in copies
+    )
+
+
+def _innermost(rivals: Sequence[Evidence], starter: Starter | None) -> list[Evidence]:
+    """The sets that came after the nearest daemon, or else that daemon's own."""
+    if starter is None:
+        return []
+
+    def came_later(each: Evidence) -> bool:
+        try:
+            handed_down = each.launcher in launcher_table.present(starter.env)
+            return not handed_down or launcher_table.read(each.launcher, starter.env, None) != each
+        except LauncherError:
+            return True
+
+    # Only slurmstepd starts srun's tasks.
+    later = [each for each in rivals if each.launcher is not SRUN and came_later(each)]
+    return later or [each for each in rivals if starter.daemon in each.launcher.daemons]
+
+
+def _without_evidence(env: Mapping[str, str], world: World | None) -> Launch:
+    size = world.size if world else launcher_table.number(env, "PMI_SIZE", least=1)
+    if size is None and (SRUN.local_rank not in env or "PMIX_RANK" in env):  # not a batch script
+        size = launcher_table.number(env, "WORLD_SIZE", least=1)
+    return _ALONE if size == 1 or (size is None and "PMIX_RANK" not in env) else _unknown(size or 1)
+
+
+def _unknown(job_size: int) -> Launch:
+    return Launch(None, job_size, False, job_size, "no known launcher")
+
+
+def _who(one: Evidence) -> str:
+    return f"{one.launcher.local_rank} ({one.launcher.name})"
+
+
+def _with_remarks(
+    launch: Launch, chosen: Evidence | None, found: Sequence[Evidence], remarks: list[str]
+) -> Launch:
+    """Name the sets that speak of this very job, and give another local rank."""
+    if launch.local_rank is not None:
+        remarks += (
+            f"{_who(each)} gives another local rank than "
+            f"{_who(chosen) if chosen else launch.source}, which is used."
+            for each in found
+            if each.local_rank != launch.local_rank and each.job_size in (None, launch.job_size)
+            if each.local_size > 1 or _is_second_hand(each) or not chosen
+        )
+    return launch._replace(disagreement=" ".join(remarks)) if remarks else launch
+
+
+def _refuse_misfit(env: Mapping[str, str], chosen: Evidence | None) -> None:
+    if chosen and chosen.local_rank >= chosen.local_size:
+        rank = chosen.launcher.local_rank
+        size = next(name for name in chosen.launcher.local_size if name in env)
+        raise LauncherError(
+            f"{setting(rank, env[rank])} doesn't fit {setting(size, env[size])}: a local rank is "
+            "below the local size.\nOne of them was probably inherited from another job: unset it."
+        )
+
+
+def _refuse_split_job(
+    env: Mapping[str, str], found: Sequence[Evidence], chosen: Evidence | None, needs_mpi: bool
+) -> None:
+    """COMM_WORLD has one rank. Refuse that if the launcher meant to start an MPI job of more."""
+    name, fix = "The launcher", OWN_MPIRUN
+    sizes: tuple[str, ...] = () if found else ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+    if chosen:
+        launcher = chosen.launcher
+        torchs = [each.launcher for each in found if each.launcher.starts == "torch"]
+        is_meant = launcher.starts == "mpi" or (
+            needs_mpi and launcher.starts == "any" and not torchs
+        )
+        of_one = any(each.job_size == 1 and each.launcher.starts == "mpi" for each in found)
+        if is_meant and not of_one and all(each.is_copied for each in torchs):
+            name, fix = launcher.name, launcher.advice
+            sizes = launcher.job_size, *launcher.local_size
+    for variable in sizes:
+        if variable in env and launcher_table.local_size(env, variable)[0] > 1:
+            raise LauncherError(
+                f"{name} started several ranks ({setting(variable, env[variable])}), but "
+                "COMM_WORLD has 1: mpi4py loaded an MPI library that doesn't work with this "
+                f"launcher, so each rank runs alone.\n{fix}, or point MPI4PY_LIBMPI at the "
+                "launcher's own libmpi."
+            )
+
+
+def local_rank_of(launch: Launch) -> int:
+    """The local rank, for callers that can't do without it."""
+    if launch.local_rank is None:
+        problem = launch.disagreement or "no known launcher gives its place on the node"
+        raise LauncherError(
+            f"This process is one rank of a job, but {problem}.\nCall bind on every rank with "
+            "comm=MPI.COMM_WORLD or torch's group.WORLD, or pass local_rank= to physical_device."
+        )
+    return launch.local_rank
+
+
+def likeliest(env: Mapping[str, str], starter: FindStarter) -> Launcher | None:
+    """The launcher that started this process, as well as can be told. It never raises."""
+    try:
+        found = _read_all(env, None)[0]
+    except LauncherError:
+        found = []
+    # What started it matters here, even if that put only one process on the node.
+    first_hand = [each for each in found if not any(_repeats(each, c) for c in found)]
+    inner = _innermost(first_hand, starter()) if len(first_hand) > 1 else []
+    chosen = _weigh(inner or found, starter)[1] if found else None
+    return chosen.launcher if chosen else next(iter(launcher_table.present(env)), None)
+
+
+def job_rank(env: Mapping[str, str], launcher: Launcher | None) -> int:
+    """The rank in the whole job as the launcher counts it, for use where MPI can't say."""
+    names = launcher.rank if launcher else "", "PMI_RANK", "PMI_ID", "PMIX_RANK"
+    for name in (*names, launcher.local_rank if launcher else ""):
+        if (rank := launcher_table.plain_number(env, name)) is not None:
+            return rank
+    return 0
+
+
+def cross_check(launch: Launch, local_ranks: list[int]) -> None:
+    """Hold the launcher's local ranks against those of the ranks that are found on this node."""
+    if launch.local_rank is not None and local_ranks.count(launch.local_rank) > 1:
+        raise LauncherError(
+            f"{launch.source} is {launch.local_rank} for "
+            f"{local_ranks.count(launch.local_rank)} ranks that are on one node.\n"
+            f"It was probably inherited from an outer job or shell: unset {launch.source}."
+        )
+
+
+def check_library(launcher: Launcher | None, version: str) -> None:
+    """Refuse the pairing in which MPI_Init would abort before anything could explain why."""
+    lacks_pmix = version.startswith("MPICH") and "pmix" not in version.lower()
+    if launcher and launcher.needs_pmix and lacks_pmix:
+        raise LauncherError(
+            "Open MPI started this job, but mpi4py loaded an MPICH that doesn't work with that "
+            "launcher.\nUse MPICH's mpirun, or point MPI4PY_LIBMPI at Open MPI's libmpi."
+        )
+
+
+def place_among_all(launch: Launch, who: str) -> int:
+    """The local rank, for a rule that also needs the number of ranks on the node."""
+    local_rank = local_rank_of(launch)
+    if not launch.exact:
+        raise LauncherError(
+            f"{who} needs the number of ranks on this node, and the launcher that "
+            f"set {launch.source} doesn't give it.\nCall bind with comm=MPI.COMM_WORLD, or "
+            "use the cyclic policy."
+        )
+    return local_rank

@@ -1,0 +1,199 @@
+"""The vote over torch.distributed's key-value store.
+
+The store is there before any process group, and behind every one, whatever its backend. Using it
+opens no context, and never meets the user's collectives. In each step every rank posts its part,
+and the last to do so works out every rank's answer.
+"""
+
+import io
+import os
+import pickle
+import sys
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from rankmap._core import files
+from rankmap._core.records import Launch
+from rankmap._core.text import host_name, node_name
+from rankmap._job.launchers import World
+from rankmap._job.team import Message, Transport, Wait
+from rankmap._job.waiting import GRACE_SECONDS
+
+_NOTHING = b"-"
+_LONGEST_WAIT = 1800.0  # torch's own default. A store can't tell that another node's rank has died
+
+
+def _peek(store: Any, key: str) -> bytes:
+    """A value, or _NOTHING. Unlike `get` this never blocks, and takes one round trip."""
+    return bytes(store.compare_set(key, _NOTHING, _NOTHING))
+
+
+def _this_node() -> str:
+    # Separate hosts may all be "localhost".
+    boot = files.read("/proc/sys/kernel/random/boot_id")
+    return f"{node_name()} {boot}"
+
+
+class StoreTransport(Transport):
+    def __init__(
+        self, store: Any, rank: int, size: int, spans_world: bool, old_words: set[bytes]
+    ) -> None:
+        """`old_words` has the news that was heard before. A later group may have the same store."""
+        self._old_words = old_words
+        self.rank, self.size, self.spans_world = rank, size, spans_world
+        self.longest_wait = max(_LONGEST_WAIT, store.timeout.total_seconds())
+        self._prefixed = sys.modules["torch.distributed"].PrefixStore
+        self._lobby = self._prefixed("rankmap", store)
+        self._store: Any = None
+        self._node = _this_node()
+        self._neighbours: dict[int, psutil.Process] = {}
+        self._steps = self._calls = 0
+        self._delivery: list[bytes] = []
+
+    def fresh_store(self) -> Any:
+        """Keys that are the same on every rank, and that nothing has used. Only after `enter`."""
+        return self._prefixed("fresh", self._store)
+
+    def enter(self, wait: Wait) -> World | None:
+        if self._store is not None:
+            return None
+        self._store = self._prefixed(self._agree_on_a_name(wait), self._lobby)
+        space = ""
+        with suppress(OSError):
+            space = os.readlink("/proc/self/ns/pid")
+        me = Message("node", pickle.dumps((self.rank, os.getpid(), space)))
+        self.vote(array("q", [0]), me, wait)
+        here = [pickle.loads(each) for each in self._delivery]
+        for rank, pid, their_space in here:
+            if space and their_space == space:
+                with suppress(psutil.Error):
+                    self._neighbours[rank] = psutil.Process(pid)
+        if not self.spans_world or self.size == 1:
+            return None
+        place = [rank for rank, _, _ in here].index(self.rank)
+        seen = Launch(place, len(here), True, self.size, "torch.distributed")
+        return World(self.size, self.rank, False, seen)
+
+    def _agree_on_a_name(self, wait: Wait) -> str:
+        """A store outlives process groups, and under torchrun restarts too.
+
+        So rank 0 names new keys, in reply to greetings that can't be left over from earlier.
+        """
+        lobby, name = self._lobby, os.urandom(8).hex()
+        if self.rank:
+            lobby.set(f"greeting/{self.rank}", name)
+            wait(lambda: lobby.check([f"reply/{name}"]))
+            agreed: str = lobby.get(f"reply/{name}").decode()
+            lobby.set(f"{agreed}/joined/{self.rank}", "yes")
+            return agreed
+        missing = set(range(1, self.size))
+
+        def all_have_joined() -> bool:
+            for rank in list(missing):
+                greeting = _peek(lobby, f"greeting/{rank}")
+                if lobby.check([f"{name}/joined/{rank}"]):
+                    missing.remove(rank)
+                elif greeting != _NOTHING:
+                    lobby.set(f"reply/{greeting.decode()}", name)
+            return not missing
+
+        wait(all_have_joined)
+        return name
+
+    def vote(self, ballot: "array[int]", message: Message | None, wait: Wait) -> Sequence[int]:
+        store, key = self._store, f"answer/{self.rank}"
+        self._steps += 1
+        label = b"%d:" % self._steps
+        store.append("parts", pickle.dumps((self.rank, (list(ballot), self._node, message))))
+        if store.add("posted", 1) == self._steps * self.size:
+            posted = io.BytesIO(_peek(store, "parts"))
+            parts = dict(pickle.load(posted) for _ in range(self.size))
+            in_order = [parts[rank] for rank in sorted(parts)]
+            replies = [label + pickle.dumps(answer) for answer in _answers(in_order)]
+            # Apart, since the server begins a multi_set anew as each piece of it arrives. That
+            # would wipe the next part of a rank that already has its answer.
+            store.set("parts", b"")
+            store.multi_set([f"answer/{rank}" for rank in sorted(parts)], replies)
+            reply = replies[self.rank]
+        else:
+            reply = b""
+
+            def has_come() -> bool:
+                nonlocal reply
+                reply = _peek(store, key)
+                return reply.startswith(label)
+
+            wait(has_come)
+        outcome, self._delivery = pickle.loads(reply[len(label) :])
+        return list(outcome)
+
+    def deliver(self, message: Message, width: int, wait: Wait) -> list[bytes]:
+        return self._delivery
+
+    def leave(self) -> None:
+        """Rank 0 may be serving the store, so it stays until the others have read their answers."""
+        self._calls += 1
+        deadline = time.monotonic() + GRACE_SECONDS
+        with suppress(RuntimeError):  # it may stop serving as soon as it has this rank's word
+            left = self._store.add("left", 1)
+            while self.rank == 0 and left < self._calls * self.size and time.monotonic() < deadline:
+                left = self._store.add("left", 0)
+
+    def give_up(self, news: str) -> None:
+        word = pickle.dumps((time.time(), news))
+        self._old_words.add(word)
+        store = self._lobby if self._store is None else self._store
+        with suppress(RuntimeError):  # the store may be what failed
+            store.set("gone", word)
+            _peek(store, "gone")  # it has arrived once this returns
+
+    def who_left(self) -> str:
+        for store in (self._lobby, self._store):
+            word = _NOTHING if store is None else _peek(store, "gone")
+            if word != _NOTHING and word not in self._old_words:
+                self._old_words.add(word)
+                when, news = pickle.loads(word)
+                if when > psutil.Process().create_time():  # else it is from before a restart
+                    return str(news)
+        for rank, process in self._neighbours.items():
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            news = f"rank {rank} on {host_name()} has ended."
+            self.give_up(news)
+            return news
+        return ""
+
+
+Part = tuple[list[int], str, Message | None]  # a rank's ballot, its node and its message
+Answer = tuple[list[int], list[bytes]]  # the vote's outcome, and what the message brings
+
+
+def _answers(parts: Sequence[Part]) -> list[Answer]:
+    """Work out a whole step from every rank's part in it."""
+    ballots, nodes, messages = zip(*parts, strict=True)
+    outcome = list(map(min, zip(*ballots, strict=True)))
+    if None in messages or len({message.pattern for message in messages}) > 1:
+        return [(outcome, [])] * len(parts)
+    pattern, _, root = messages[0]
+    data = [message.data for message in messages]
+    if pattern == "node":
+        by_node = defaultdict(list)
+        for node, each in zip(nodes, data, strict=True):
+            by_node[node].append(each)
+        return [(outcome, by_node[node]) for node in nodes]
+    if pattern == "gather":
+        return [(outcome, [] if rank else data) for rank in range(len(parts))]
+    if pattern == "broadcast":
+        return [(outcome, [data[root]])] * len(parts)
+    # Ranks in different calls may send different lengths. Their vote fails, so nothing is read.
+    columns = list(zip(*(array("q", each) for each in data), strict=False))
+    operations = (min, sum) if pattern == "reduce" else (min,)
+    reduced = [array("q", map(each, columns)).tobytes() for each in operations]
+    return [(outcome, reduced)] * len(parts)

@@ -1,0 +1,181 @@
+"""Talking to the other ranks, so that a call returns on all of them or raises on all.
+
+Every message follows a vote, and all votes have one shape: who has failed, in which call the ranks
+are, and how wide the message is. A rank that fails anywhere in a call casts one last vote on its
+way out, which meets whichever vote the others reach next. So no rank is left waiting in a message.
+
+A rank that can't wait any longer leaves word instead. The ranks are then out of step for good.
+"""
+
+import pickle
+import threading
+import zlib
+from array import array
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, TypeVar
+
+from rankmap._core.errors import RankFailedError, RankmapError, describe_error
+from rankmap._core.text import host_name
+from rankmap._job import signals, waiting
+from rankmap._job.launchers import World
+from rankmap._job.team import Message, Pattern, Team, Transport
+from rankmap._job.waiting import GaveUpError, WaitPolicy
+
+_T = TypeVar("_T")
+_OUT_OF_STEP = "The ranks of this comm are out of step, so rankmap can't use it again."
+
+
+class VotingTeam(Team):
+    has_comm = True
+
+    def __init__(self, transport: Transport, learn: Callable[[World], None]) -> None:
+        """`learn` is told where the transport has found this rank."""
+        self._transport, self._learn = transport, learn
+        self.rank, self.size, self.uses_mpi = transport.rank, transport.size, transport.uses_mpi
+        self.spans_world, self.within_world = transport.spans_world, transport.within_world
+        self._lock = threading.RLock()
+        self._name, self._briefly = "", False
+        self._depth = 0  # calls may nest, and only the outermost casts a last vote
+        self._has_ended = False  # by a vote that failed
+        self._wrong_setting: ValueError | None = None
+        self._lost = ""  # why the ranks are out of step
+
+    def call(self, name: str, briefly: bool = False) -> Team:
+        if not self._depth:
+            self._name, self._briefly = name, briefly
+        return self
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        try:
+            if not self._depth:
+                self._begin()
+        except BaseException:
+            self._lock.release()
+            raise
+        self._depth += 1
+
+    def _begin(self) -> None:
+        if self._lost:
+            raise RankFailedError(f"{self._lost}\n{_OUT_OF_STEP}")
+        limit = waiting.GRACE_SECONDS if self._briefly else self._transport.longest_wait
+        try:
+            limit, self._wrong_setting = min(limit, waiting.timeout()), None
+        except ValueError as error:
+            self._wrong_setting = error
+        self._has_ended, self._call_id = False, zlib.crc32(self._name.encode())
+        self._wait = WaitPolicy(self._name, self.rank, self._transport.who_left, limit).wait
+        if world := self._talk(self._transport.enter):
+            self._learn(world)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        try:
+            if self._depth == 1 and not self._has_ended and not self._lost:
+                self._last_vote(error)
+        finally:
+            self._depth -= 1
+            self._lock.release()
+
+    def _last_vote(self, error: BaseException | None) -> None:
+        late = None if error else self._reason_to_stop()
+        try:
+            self._vote(None, error or late)
+        except RankmapError:
+            if not (error or late):  # a rank's own error says more
+                raise
+        if late:
+            raise late
+        if not self._has_ended and not self._lost:
+            self._transport.leave()
+
+    def _reason_to_stop(self) -> BaseException | None:
+        return signals.take_postponed() or self._wrong_setting
+
+    def _talk(self, step: Callable[..., _T], *arguments: Any) -> _T:
+        """Any way out of a step but its end puts the ranks out of step."""
+        try:
+            return step(*arguments, self._wait)
+        except RankFailedError as error:
+            self._lost = str(error)
+        except BaseException as error:
+            is_ours = isinstance(error, GaveUpError)
+            cause = str(error) if is_ours else f"failed: {describe_error(error)}"
+            self._lost = f"In {self._name}, rank {self.rank} on {host_name()} {cause}."
+            self._transport.give_up(self._lost)
+            if not isinstance(error, Exception):
+                raise
+        raise RankFailedError(f"{self._lost}\n{_OUT_OF_STEP}")
+
+    def _vote(self, message: Message | None, error: BaseException | None = None) -> int:
+        """Return the width of the widest rank's message, if all is well on every rank."""
+        culprit = self.size if error is None else self.rank
+        width = len(message.data) if message else 0
+        # A vote takes minima, so a number whose maximum is wanted goes in negated.
+        ballot = array("q", [culprit, -width, self._call_id, -self._call_id])
+        culprit, width, lowest_id, highest_id = self._talk(self._transport.vote, ballot, message)
+        if culprit < self.size or lowest_id != -highest_id:
+            self._has_ended, self._call_id = True, 0  # so that the votes about this one pass
+            if lowest_id != -highest_id:
+                failure = self._different_calls()
+            else:
+                host, cause = self.broadcast((host_name(), describe_error(error)), culprit)
+                failure = RankFailedError(
+                    f"rank {culprit} on {host} failed in {self._name}: {cause}"
+                )
+            self._transport.leave()
+            raise failure
+        return -width
+
+    def _different_calls(self) -> RankmapError:
+        first, first_host = self.broadcast((self._name, host_name()))
+        differs = self.first_rank(self._name != first) or 0
+        other, host = self.broadcast((self._name, host_name()), differs)
+        return RankmapError(
+            f"The ranks are in different calls: rank 0 on {first_host} is in {first}, and rank "
+            f"{differs} on {host} is in {other}.\nEvery rank of comm must make the same collective "
+            "calls, in the same order."
+        )
+
+    def _step(self, message: Message | None) -> list[bytes]:
+        if not self._has_ended and (reason := self._reason_to_stop()):
+            raise reason
+        width = self._vote(message)
+        return self._talk(self._transport.deliver, message, width) if message else []
+
+    def _send_numbers(self, pattern: Pattern, numbers: Sequence[int]) -> list[Sequence[int]]:
+        message = Message(pattern, array("q", numbers).tobytes())
+        return [array("q", data) for data in self._step(message)]
+
+    def _send_object(self, pattern: Pattern, item: object, root: int = 0) -> list[Any]:
+        # Pickled before the vote, since an item that can't be must fail before the message.
+        return list(map(pickle.loads, self._step(Message(pattern, pickle.dumps(item), root))))
+
+    def barrier(self) -> None:
+        self._step(None)
+
+    def minimum(self, numbers: Sequence[int]) -> Sequence[int]:
+        return self._send_numbers("minimum", numbers)[0]
+
+    def reduce(self, numbers: Sequence[int]) -> tuple[Sequence[int], ...]:
+        count = len(numbers)
+        minima, sums = self._send_numbers("reduce", [*numbers, *[-each for each in numbers]])
+        return minima[:count], [-each for each in minima[count:]], sums[:count]
+
+    def neighbours(self, numbers: Sequence[int]) -> list[Sequence[int]]:
+        return self._send_numbers("node", numbers)
+
+    def neighbour_objects(self, item: _T) -> list[_T]:
+        return self._send_object("node", item)
+
+    def gather(self, item: _T) -> list[_T]:
+        return self._send_object("gather", item)
+
+    def broadcast(self, item: _T, root: int = 0) -> _T:
+        received: _T = self._send_object("broadcast", item if self.rank == root else None, root)[0]
+        return received

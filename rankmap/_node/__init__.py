@@ -1,0 +1,1 @@
+"""One node, live or recorded: its host, its topology, and the files that describe it."""

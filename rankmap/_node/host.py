@@ -1,0 +1,104 @@
+"""Every limit on this process's host memory."""
+
+import os
+import resource
+from collections.abc import Mapping
+from functools import cache
+
+import psutil
+
+from rankmap import _vendors
+from rankmap._core import files
+from rankmap._core.errors import MemoryQueryError
+from rankmap._core.records import MOST_BYTES, Host, Reading
+from rankmap._node import cgroups
+from rankmap._node.slurm import slurm_grant
+
+_STATUS = "/proc/self/status"
+# Each limit, and the figure that the kernel holds against it.
+_RLIMITS = ("RLIMIT_AS", "VmSize"), ("RLIMIT_DATA", "VmData")
+
+
+def read() -> Host:
+    skipped: list[str] = []
+    memory, groups = ram(), cgroups.read(skipped)
+    return Host([*memory, *groups, *_granted(groups, skipped), *_rlimits(skipped)], skipped)
+
+
+def _rlimits(skipped: list[str]) -> list[Reading]:
+    readings = []
+    for name, figure in _RLIMITS:
+        limit, hard = resource.getrlimit(getattr(resource, name))
+        if not limit and name == "RLIMIT_DATA":  # mmap then goes by the hard limit
+            limit = hard
+        if not 0 <= limit < MOST_BYTES:
+            continue
+        if (used := files.sizes(_STATUS).get(figure)) is None:
+            skipped.append(f"{name}, because {_STATUS} doesn't give {figure}")
+        else:
+            used = min(used, limit)
+            readings.append(Reading(name, limit, limit - used, used, name, "rlimit"))
+    return readings
+
+
+def _granted(groups: list[Reading], skipped: list[str]) -> list[Reading]:
+    """Slurm's grant, less what this process holds. Any other cgroup may be one rank's alone."""
+    env: Mapping[str, str] = os.environ
+    if groups and (job := env.get("SLURM_JOB_ID")) and cgroups.is_in_slurms_group(job):
+        env = {"SLURM_JOB_ID": job}  # that shows the job's grant, but perhaps not this step's
+    rss_limit = resource.getrlimit(resource.RLIMIT_RSS)[1]
+    grant, unread = slurm_grant(env, rss_limit if rss_limit > 0 else None)
+    skipped += unread
+    if grant is None or grant.nbytes >= MOST_BYTES:
+        return []
+    status = files.sizes(_STATUS)
+    # Mapped files, such as libraries, are dropped before the job is killed.
+    own = status.get("VmRSS", 0) - status.get("RssFile", 0)
+    held = min(grant.nbytes, own, *(group.used for group in groups))
+    return [Reading("grant", grant.nbytes, grant.nbytes - held, held, grant.source, "grant")]
+
+
+_NODES = "/sys/devices/system/node"
+# What the kernel counts as available. A NUMA node's file has no such sum.
+_AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
+
+
+def ram() -> list[Reading]:
+    """The RAM, and then the commit limit if the kernel enforces it."""
+    try:
+        memory = psutil.virtual_memory()
+    except (OSError, KeyError) as error:
+        raise MemoryQueryError(f"psutil can't read the host's memory: {error!r}.") from error
+    total, available = memory.total, memory.available
+    source = "host memory"
+    for node in _gpu_nodes():
+        figures = files.sizes(f"{_NODES}/node{node}/meminfo")
+        total = max(0, total - figures.get("MemTotal", 0))
+        available -= sum(figures.get(name, 0) for name in _AVAILABLE)
+        source = "host memory, less the GPUs' NUMA nodes"
+    available = min(total, max(0, available))
+    readings = [Reading("ram", total, available, total - available, source, "ram")]
+    if _forbids_overcommit():
+        figures = files.sizes("/proc/meminfo")
+        if limit := figures.get("CommitLimit"):
+            used = min(limit, figures.get("Committed_AS", 0))
+            source = "the commit limit (vm.overcommit_memory=2)"
+            readings.append(Reading("commit", limit, limit - used, used, source, "ram"))
+    return readings
+
+
+def _forbids_overcommit() -> bool:
+    return files.number("/proc/sys/vm/overcommit_memory") == 2
+
+
+@cache
+def _gpu_nodes() -> frozenset[int]:
+    """The NUMA nodes that are a GPU's memory. They have no cores, but nor has a memory expander."""
+    coreless = {
+        node: total
+        for node in files.numbered_names(_NODES, "node")
+        if not files.cpu_list(f"{_NODES}/node{node}/cpulist")
+        and (total := files.sizes(f"{_NODES}/node{node}/meminfo").get("MemTotal"))
+    }
+    vendors = _vendors.VENDORS if coreless else ()
+    return frozenset(node for vendor in vendors for node in vendor.numa_nodes(coreless))

@@ -1,0 +1,1 @@
+"""Which GPUs and cores a rank gets, and putting it there."""

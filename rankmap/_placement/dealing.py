@@ -1,0 +1,110 @@
+"""Dealing out a node's GPUs where a rank's number alone doesn't say which it gets.
+
+That is so under the topology policy, and wherever a rank wants none or several.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, cycle, islice
+
+from rankmap._core.errors import NoDeviceError
+from rankmap._core.records import ABSTAINS, Assignment, Gpu, GpuCount, Launch, VisibleGpus
+from rankmap._core.text import count
+from rankmap._placement.nearness import Group, Nearness
+from rankmap._placement.requests import Request
+
+# Given like groups of GPUs and the local ranks that see them, the place of each rank's group.
+Rule = Callable[[Sequence[Group], Sequence[int]], Sequence[int]]
+
+
+def deal(
+    launch: Launch,
+    ranks: Mapping[int, Request],
+    nearness: Nearness,
+    rule: Rule,
+    how: str,
+    in_node_order: bool = False,
+) -> dict[int, Assignment]:
+    """Ranks that see the same GPUs divide them. `how` names the rule in the reasons."""
+    plan = {rank: without_gpus(request) for rank, request in ranks.items()}
+    for gpus, sizes in counts(ranks).items():
+        order = nearness.in_node_order(gpus) if in_node_order else gpus
+        groups = _groups(order, list(sizes.values()), list(sizes), nearness, rule)
+        dealt = dict(zip(sizes, groups, strict=True))
+        _make_way(dealt, {rank: fixed.gpus for rank in dealt if (fixed := ranks[rank].fixed)})
+        for rank, group in dealt.items():
+            reason = (
+                f"local rank {rank} ({launch.source}), {how}: "
+                f"{len(group)} of {count(len(gpus), 'GPU')} {ranks[rank].visible.origin}"
+            )
+            plan[rank] = ranks[rank].visible.assign(group, reason)
+    return {rank: ranks[rank].fixed or plan[rank] for rank in sorted(plan)}
+
+
+def without_gpus(request: Request) -> Assignment:
+    return ABSTAINS if request.gpus == 0 else Assignment(reason=request.visible.origin)
+
+
+def counts(ranks: Mapping[int, Request]) -> dict[Group, dict[int, int]]:
+    """For each set of GPUs that some ranks see, how many each of those ranks gets."""
+    rivals: dict[Group, dict[int, GpuCount]] = defaultdict(dict)
+    for rank, request in sorted(ranks.items()):
+        _refuse_too_many(rank, request.gpus, request.visible)
+        if request.gpus and request.visible.gpus:
+            rivals[request.visible.gpus][rank] = request.gpus
+    return {
+        gpus: dict(zip(wanted, _sizes(list(wanted.values()), len(gpus)), strict=True))
+        for gpus, wanted in rivals.items()
+    }
+
+
+def _make_way(dealt: dict[int, Group], fixed: Mapping[int, Group]) -> None:
+    """A rank that was dealt a fixed rank's GPUs takes those that were dealt to that one."""
+    for rank, held in fixed.items():
+        if set(dealt[rank]) != set(held) and len(dealt[rank]) == len(held):
+            rivals = (n for n in dealt if n not in fixed and set(dealt[n]) == set(held))
+            if (other := next(rivals, None)) is not None:
+                dealt[rank], dealt[other] = dealt[other], dealt[rank]
+
+
+def with_sharers(plan: Mapping[int, Assignment]) -> dict[int, Assignment]:
+    """Tell each rank who is on which GPU. The plan must hold all of the node's ranks."""
+    ranks: dict[str, list[int]] = defaultdict(list)
+    for rank, mine in plan.items():
+        for gpu in mine.gpus:
+            ranks[gpu.uuid].append(rank)
+    sharers = {uuid: tuple(members) for uuid, members in ranks.items()}
+    return {rank: mine._replace(sharers=sharers) for rank, mine in plan.items()}
+
+
+def _refuse_too_many(rank: int, wanted: GpuCount, visible: VisibleGpus) -> None:
+    if wanted != "all" and wanted > max(1, len(visible.gpus)):
+        cause = visible.origin
+        if visible.gpus:
+            cause = f"it sees {count(len(visible.gpus), 'GPU')} {visible.origin}"
+        raise NoDeviceError(
+            f"Local rank {rank} asks for {wanted} GPUs, but {cause}.\n"
+            'Ask for fewer or for "all", or get more from the scheduler.'
+        )
+
+
+def _sizes(wanted: Sequence[GpuCount], gpus: int) -> list[int]:
+    """The ranks that want all divide what the others leave, at least one each."""
+    takers = wanted.count("all")
+    left = max(takers, gpus - sum(each for each in wanted if each != "all"))
+    parts = (left // takers + (n < left % takers) for n in range(takers))
+    return [next(parts) if each == "all" else each for each in wanted]
+
+
+def _groups(
+    gpus: Sequence[Gpu], sizes: list[int], members: list[int], nearness: Nearness, rule: Rule
+) -> list[Group]:
+    """The GPUs of each of `members`, which take `sizes` of them."""
+    whole, rest = divmod(len(gpus), sizes[0])
+    if len(set(sizes)) == 1 and (not rest or len(sizes) <= whole):
+        groups = nearness.groups(gpus, [sizes[0]] * whole)[:whole]
+        return [groups[place] for place in rule(groups, members)]
+    # The groups can't tile the node. Dealt in turn, they still keep the loads within one.
+    first_round = [n for n, end in zip(sizes, accumulate(sizes), strict=True) if end <= len(gpus)]
+    ring = cycle(gpu for group in nearness.groups(gpus, first_round) for gpu in group)
+    return [tuple(islice(ring, size)) for size in sizes]

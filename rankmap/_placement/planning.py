@@ -1,0 +1,197 @@
+"""Getting this rank its part of the node's plan: gather the requests, plan, and claim."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from rankmap._core.errors import DoesNotFitError
+from rankmap._core.records import Assignment, Gpu, Launch
+from rankmap._job.launcher_table import SRUN
+from rankmap._job.signals import let_through
+from rankmap._memory.claiming import choose_and_claim
+from rankmap._memory.ledger import Ledger
+from rankmap._memory.reading import Caller, read_ledger
+from rankmap._node.machine import Machine
+from rankmap._node.slurm import gives_each_task_gpus
+from rankmap._placement import freest
+from rankmap._placement.device import insist_on_gpu
+from rankmap._placement.plan import POLICIES, plan_node
+from rankmap._placement.requests import NodeRequests, Request
+from rankmap._placement.shortage import Notice, Shortage
+
+_POLL_SECONDS = 0.5
+
+
+class Claiming(NamedTuple):
+    """How a call claims the room that it needs."""
+
+    kind: str
+    undo: ExitStack  # closing it withdraws the claim
+    wait: float
+
+
+def own_part(
+    caller: Caller,
+    policy: str,
+    wanted: Request,
+    claiming: Claiming | None = None,
+    require_gpu: bool = False,
+) -> Assignment:
+    """Collective. `wanted` has what the rank asks for, and ranks may differ in all of that.
+
+    With no `claiming`, it only looks whether there is room.
+    """
+    requests, any_needs_room = _gather(caller, policy, wanted)
+    own = requests[0]
+    candidates: Sequence[Gpu | None] = own.visible.gpus
+    if not chooses_by_room(policy, own):
+        mine = plan_node(policy, caller.launch, requests)[own.local_rank]
+        if require_gpu and not mine.abstains:
+            insist_on_gpu(mine)
+        if not any_needs_room:
+            return _as_far_as_known(caller, requests, mine)
+        # On the CPU, the need is checked against the host.
+        candidates = [] if own.need is None or mine.abstains else mine.gpus or [None]
+    mine = _Search(caller, policy, requests, candidates).secure(claiming)
+    return _as_far_as_known(caller, requests, mine)
+
+
+def _as_far_as_known(caller: Caller, requests: Sequence[Request], mine: Assignment) -> Assignment:
+    """The ranks of another comm may well want another number of GPUs than was imagined."""
+    lacks_ranks = caller.team.has_comm and len(requests) < caller.launch.local_size
+    return mine._replace(sharers={}) if lacks_ranks and requests[0].gpus != 1 else mine
+
+
+def chooses_by_room(policy: str, request: Request) -> bool:
+    return POLICIES[policy].reads_ledger and freest.has_a_choice(request)
+
+
+def _gather(caller: Caller, policy: str, own: Request) -> tuple[list[Request], bool]:
+    """The requests that the plan needs, with this rank's first; and whether any needs the ledger.
+
+    It reads and sends as little as the policy allows.
+    """
+    team, launch, machine, rule = caller.team, caller.launch, caller.machine, POLICIES[policy]
+    own = own._replace(rank=team.rank, local_rank=launch.local_rank or 0)
+    may_choose = rule.reads_ledger and not own.fixed
+    any_pins, any_differs, any_wants_several, any_needs_room = team.on_any_rank(
+        own.wants_cores, own.gpus != 1, own.gpus not in (0, 1), may_choose or own.need is not None
+    )
+    reads_cores = any_pins or rule.reads_cores
+    compares = reads_cores or any_differs or any_needs_room or rule.reads_topology
+    # Where the masks don't matter, it is no fault if they are wrong.
+    if own.fixed:
+        masks_matter = bool(own.fixed.gpu) and (reads_cores or any_differs or rule.reads_topology)
+    else:
+        masks_matter = own.gpus != 0
+    if masks_matter:
+        own = own._replace(visible=machine.visible_gpus())
+    if reads_cores:
+        own = with_cores(machine, own)
+    if rule.reads_topology or any_wants_several:
+        own = with_topology(machine, own, launch)
+    if not compares:
+        return [own], False
+    # Every rank reads the cores and the ports for itself.
+    brief = own._replace(topology=own.topology._replace(cores=(), ports=()))
+    others = [each for each in team.neighbour_objects(brief) if each.rank != team.rank]
+    return [own, *others], any_needs_room
+
+
+def with_cores(machine: Machine, request: Request) -> Request:
+    """Add this process's cores and those near each GPU, which take longer to read."""
+    near = {gpu.uuid: machine.status(gpu).cpus for gpu in request.visible.gpus}
+    return request._replace(near=near, cores=machine.cores())
+
+
+def with_topology(machine: Machine, request: Request, launch: Launch | None) -> Request:
+    """Add how the node is wired. With no `launch`, the ranks are only imagined."""
+    visible = request.visible.gpus
+    topology = machine.topology(machine.node().gpus if visible else (), launch)
+    if request.gpus not in (0, 1) and len(visible) > 1:
+        topology = topology._replace(links=machine.links())
+    has_neighbours = launch is not None and launch.local_size > 1
+    # Ranks that another launcher started inside one of srun's tasks all see that task's GPUs.
+    are_tasks = launch is not None and launch.source == SRUN.local_rank
+    if has_neighbours and are_tasks and visible and gives_each_task_gpus(os.environ, len(visible)):
+        topology = topology._replace(unlisted=machine.unlisted(topology.sites.values()))
+        request = request._replace(has_own_gpus=True)
+    return request._replace(topology=topology)
+
+
+class _Outcome(NamedTuple):
+    """Of one look at the ledger."""
+
+    ledger: Ledger
+    mine: Assignment | None  # None if this rank found no room
+    first_short: int | None  # the lowest rank of the call that found none
+
+
+class _Search:
+    """For room among some GPUs, on all ranks of a call together."""
+
+    def __init__(
+        self,
+        caller: Caller,
+        policy: str,
+        requests: Sequence[Request],
+        candidates: Sequence[Gpu | None],
+    ) -> None:
+        self._caller, self._policy, self._requests = caller, policy, requests
+        self._own, self._candidates = requests[0], candidates
+        self._chooses = chooses_by_room(policy, self._own)
+
+    def secure(self, claiming: Claiming | None) -> Assignment:
+        wait = claiming.wait if claiming else 0
+        team, deadline = self._caller.team, time.monotonic() + wait
+        outcome = self._claim(claiming)
+        with ExitStack() as stack:
+            notice = Notice(stack)
+            while outcome.first_short is not None:
+                shortage = None if outcome.mine else self._shortage(outcome.ledger)
+                is_over = bool(shortage and (shortage.is_hopeless or time.monotonic() >= deadline))
+                refusal = shortage.refusal(wait) if shortage and is_over else ""
+                if refusal := team.first_complaint(refusal):
+                    raise DoesNotFitError(refusal)
+                if shortage and outcome.first_short == team.rank:
+                    notice.show(shortage.awaited(), deadline - time.monotonic())
+                with let_through():
+                    time.sleep(_POLL_SECONDS)
+                # While it waits it only looks, so it holds nothing that another job could wait for.
+                outcome, _ = self._look()
+                if outcome.first_short is None:
+                    outcome = self._claim(claiming)
+        assert outcome.mine
+        return outcome.mine
+
+    def _claim(self, claiming: Claiming | None) -> _Outcome:
+        if claiming is None:
+            return self._look()[0]
+        is_open = not self._own.need
+        return choose_and_claim(self._caller, self._look, claiming.kind, is_open, claiming.undo)
+
+    def _look(self) -> tuple[_Outcome, Mapping[str, int]]:
+        """Collective. If every rank has room, it also gives the levels for this one to claim."""
+        team = self._caller.team
+        ledger = read_ledger(self._caller, self._candidates, skips_unreadable=self._chooses)
+        mine = self._plan(ledger).get(self._own.local_rank)
+        outcome = _Outcome(ledger, mine, team.first_rank(mine is None))
+        if mine is None or outcome.first_short is not None:
+            return outcome, {}
+        seats = (seat for seat in ledger.seats[team.rank] if seat.gpu in mine.gpus)
+        need = freest.need_of(self._own)
+        return outcome, {seat.gpu.uuid: seat.holding + need for seat in seats if seat.gpu}
+
+    def _plan(self, ledger: Ledger) -> dict[int, Assignment]:
+        return plan_node(self._policy, self._caller.launch, self._requests, ledger)
+
+    def _shortage(self, ledger: Ledger) -> Shortage:
+        at_best = self._plan(ledger.emptied())
+        is_hopeless = any(each.local_rank not in at_best for each in self._requests)
+        gpus = len(self._candidates)
+        if self._chooses:
+            node = NodeRequests(self._caller.launch, self._requests, ledger)
+            gpus = freest.gpus_for_each(node)[self._own.local_rank]
+        return Shortage(self._caller, ledger, self._own.need, gpus, is_hopeless)

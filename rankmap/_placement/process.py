@@ -1,0 +1,120 @@
+"""All that rankmap remembers in a process. `PROCESS` owns it."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+from weakref import WeakSet
+
+from rankmap._core.errors import LauncherError
+from rankmap._core.records import Assignment, GpuCount
+from rankmap._core.text import node_name
+from rankmap._job import launchers
+from rankmap._job.job import Job
+from rankmap._job.team import ALONE, Team
+from rankmap._job.teams import Teams
+from rankmap._memory.claims import ClaimFolder, Claims
+from rankmap._memory.reading import Caller
+from rankmap._node import loading
+from rankmap._node.live import LiveMachine
+from rankmap._node.machine import Machine
+from rankmap._node.recorded import RecordedMachine, Recording
+from rankmap._node.simulated_allocator import Block
+
+SIMULATE = "RANKMAP_SIMULATE"
+
+
+class Binding(NamedTuple):
+    """What a call of `bind` has put a thread on, and what it was asked."""
+
+    assignment: Assignment
+    policy: str  # "" if the device was named or inherited
+    options: frozenset[str]  # the flags of `bind` that were set, by name
+    gpus: GpuCount
+    thread: int
+    claimed: Mapping[int, int] = {}  # the most that it has claimed, by pid: a fork inherits none
+    capped: frozenset[str] = frozenset()  # the frameworks that keep to its share
+
+
+class Inheritance(NamedTuple):
+    """What a multiprocessing worker's parent was bound to."""
+
+    assignment: Assignment
+    simulated: bool
+    variables: list[str | None]  # the launchers', as this worker got them
+
+
+class State:
+    """The process on one machine. A simulation has its own, so what is bound there ends with it."""
+
+    def __init__(self, machine: Machine, job: Job, claims: Claims) -> None:
+        self.machine, self.job, self.claims = machine, job, claims
+        self.listeners: list[Callable[[Assignment], None]] = []  # told of each `bind` that succeeds
+        self._threads = threading.local()
+        self._latest: Binding | None = None
+
+    def caller(self, team: Team = ALONE) -> Caller:
+        return Caller(team, self.job.locate(team), self.machine, self.job, self.claims)
+
+    def binding(self) -> Binding | None:
+        """The calling thread's, or else the one that any thread made last."""
+        return getattr(self._threads, "binding", None) or self._latest
+
+    def remember(self, binding: Binding, is_renewal: bool, undo: ExitStack) -> None:
+        undo.callback(setattr, self._threads, "binding", getattr(self._threads, "binding", None))
+        self._threads.binding = binding
+        # A thread that only repeats its own binding doesn't move the threads that have none.
+        if not (is_renewal and self._latest) or self._latest.assignment == binding.assignment:
+            undo.callback(setattr, self, "_latest", self._latest)
+            self._latest = binding
+
+    def forget_bindings(self) -> None:
+        self._threads, self._latest = threading.local(), None
+
+
+class Process:
+    def __init__(self) -> None:
+        self.job = Job()  # the launcher and the other ranks stay real in a simulation
+        self.teams = Teams(self.job)
+        self.real = State(LiveMachine(), self.job, ClaimFolder())
+        self.inheritance: Inheritance | None = None
+        self.simulated_blocks: WeakSet[Block] = WeakSet()  # those on a GPU, of any simulation
+        self.swapped: list[State] = []  # such as the open `simulate` blocks, innermost last
+        self._by_variable = {"": self.real}  # for each value that SIMULATE has had
+
+    def state(self) -> State:
+        """The one that answers now."""
+        if self.swapped:
+            return self.swapped[-1]
+        name = os.environ.get(SIMULATE, "")
+        if name not in self._by_variable:
+            try:
+                machine = RecordedMachine(load(name), os.environ)
+            except ValueError as error:
+                raise ValueError(f"{SIMULATE}: {error}") from None
+            self._by_variable.setdefault(name, State(machine, self.job, Claims()))
+        return self._by_variable[name]
+
+    @contextmanager
+    def on(self, machine: Machine) -> Iterator[State]:
+        """Have every thread's calls answered from another machine, until the block ends."""
+        state = State(machine, self.job, Claims() if machine.simulated else self.real.claims)
+        self.swapped.append(state)
+        try:
+            yield state
+        finally:
+            self.swapped.remove(state)
+
+
+def load(machine: str | os.PathLike[str]) -> Recording:
+    """A shorthand or a file. In a job of several nodes, each gets GPUs of its own."""
+    recording = loading.load(machine)
+    with suppress(LauncherError):  # the query that needs the launcher reports this
+        launch = launchers.locate(os.environ)
+        if launch.local_size != launch.job_size:
+            return recording.on_node(node_name())
+    return recording
+
+
+PROCESS = Process()
