@@ -79,9 +79,9 @@ LAYERS = [
 PURE = """
     _core/arguments _core/errors _core/fields _core/records
     _node/slurm _job/launcher_table _job/launchers _memory/ledger _memory/shares
-    _placement/cores _placement/dealing _placement/freest _placement/narrowing _placement/nearness
+    _placement/dealing _placement/freest _placement/narrowing _placement/nearness
     _placement/plan _placement/policies _placement/requests _placement/whole_node
-    _watch/cures _cli/findings _cli/reports _cli/slowness models/_footprint models/_packing
+    _cli/findings _cli/reports models/_footprint models/_packing
 """
 SOURCE = {
     str(path.relative_to(ROOT / "rankmap").with_suffix("")): ast.parse(path.read_text())

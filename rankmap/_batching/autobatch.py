@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from rankmap._batching import caps, retry, trees
+from rankmap._batching import retry, trees
 from rankmap._batching.inputs import Arrays, Slice, Stream
 from rankmap._batching.join import Results
 from rankmap._batching.oom import is_oom
@@ -179,7 +179,7 @@ class AutoBatch:
         if not self._is_on_a_gpu and (is_due or self._calm % _PATIENCE == 1):
             self._is_on_a_gpu = retry.is_on_a_gpu()
         if self._is_on_a_gpu:
-            is_safe = held.enter_context(caps.on_unified_memory())
+            is_safe = held.enter_context(retry.on_unified_memory())
             if is_safe and not self._ceiling_is_final:
                 self._ceiling, self._ceiling_is_final = retry.NO_CEILING, True
         return self._is_on_a_gpu

@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 
-from rankmap._cli import findings, preview, survey
+from rankmap._cli import findings, survey
 from rankmap._cli.arguments import Parser, check_picture, complain, gpu_count
 from rankmap._cli.driver_timeout import GuardedMachine
 from rankmap._cli.meeting import Meeting, meet
@@ -112,7 +112,7 @@ def _run(meeting: Meeting, options: Namespace) -> int:
 
 def _preview(options: Namespace) -> int:
     machine = PROCESS.state().machine
-    reports = preview.of_job(PROCESS.state(), options)
+    reports = survey.preview(PROCESS.state(), options)
     borrowed = [] if machine.has_own_host() else ["memory"]
     if options.policy == "topology" and not machine.has_own_cores():
         borrowed.append("cores")

@@ -19,7 +19,7 @@ from rankmap._core.records import Assignment
 from rankmap._core.text import plain, ranges
 from rankmap._memory.ledger import WRAPPER
 from rankmap._memory.reading import Caller
-from rankmap._node import cpus, ports
+from rankmap._node import cpus, pci
 from rankmap._node.machine import update
 from rankmap._placement.applying import isolation, limits_of
 from rankmap._placement.plan import POLICIES
@@ -105,7 +105,7 @@ def _placement(mine: Assignment, nic: bool) -> dict[str, str]:
     if not {"GOMP_CPU_AFFINITY", "KMP_AFFINITY"} & set(os.environ):
         settings |= {"OMP_PLACES": "cores", "OMP_PROC_BIND": "spread"}
     if nic and mine.port:
-        settings[ports.VARIABLES[mine.port.fabric]] = mine.port.handle
+        settings[pci.VARIABLES[mine.port.fabric]] = mine.port.handle
     return {name: value for name, value in settings.items() if name not in os.environ}
 
 

@@ -13,7 +13,7 @@ from rankmap._cli.output import Screen, short_name
 from rankmap._core.errors import DoesNotFitError, RankmapError
 from rankmap._core.text import size
 from rankmap._placement.process import PROCESS
-from rankmap.models import _placement, _size, _workload
+from rankmap.models import _demand, _placement, _size
 from rankmap.models._demand import Demand
 
 
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
     try:
         options = parser.parse_args(argv)
         _placement.check_overhead(options.overhead)
-        _workload.check_workload(options.context, options.batch)
+        _demand.check_workload(options.context, options.batch)
         with nullcontext() if options.simulate is None else testing.simulate(options.simulate):
             document = _plan(options)
     except (ValueError, ImportError, RankmapError) as error:
@@ -66,7 +66,7 @@ def _plan(options: Namespace) -> dict[str, Any]:
         "cache": needs and needs.cache.total(),
         "working": needs and needs.working,
         "longest_context": needs and _longest_context(demand),
-        "model_context": needs and _workload.own_limit(sized),
+        "model_context": needs and _demand.own_limit(sized),
         "remarks": demand.remarks,
     }
     try:
@@ -108,7 +108,7 @@ def _longest_context(demand: Demand) -> int:
             return True
         return False
 
-    return bisect_left(range(1, _workload.MOST_TOKENS // demand.batch + 1), True, key=is_too_long)
+    return bisect_left(range(1, _demand.MOST_TOKENS // demand.batch + 1), True, key=is_too_long)
 
 
 def _show(document: dict[str, Any]) -> None:
@@ -157,7 +157,7 @@ def _show_parts(screen: Screen, document: dict[str, Any]) -> None:
     longest, own = document["longest_context"], document["model_context"]
     if not longest:
         screen.line("No context fits.")
-    elif longest >= _workload.MOST_TOKENS // document["batch"]:
+    elif longest >= _demand.MOST_TOKENS // document["batch"]:
         screen.line("Its cache stops growing, so any context fits.")
     else:
         beyond = f", though the model was made for {own:,}" if own and own < longest else ""

@@ -1,11 +1,13 @@
-"""Collecting what `check` reports from a running job."""
+"""Collecting what `check` reports: from a running job, or for one that is only imagined."""
 
 import ctypes
 import os
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import cast
@@ -13,12 +15,12 @@ from typing import cast
 from rankmap import _frameworks, _vendors
 from rankmap._budgets.budget import nbytes_avail_mapper
 from rankmap._cli.driver_timeout import SECONDS, or_else_exit
-from rankmap._cli.reports import GpuReport, RankReport
-from rankmap._core import processes
+from rankmap._cli.reports import GpuReport, RankReport, with_ports
 from rankmap._core.errors import LauncherError, MemoryQueryError, RankFailedError, RankmapError
 from rankmap._core.records import (
     NO_GPUS,
     Assignment,
+    Cores,
     Gpu,
     Labels,
     Launch,
@@ -29,16 +31,20 @@ from rankmap._core.text import host_name, size
 from rankmap._job import launcher_table
 from rankmap._job.team import ALONE, Team
 from rankmap._job.teams import Comm
-from rankmap._memory.reading import Caller
-from rankmap._node import ports
+from rankmap._memory import shares
+from rankmap._memory.ledger import Ledger, merged
+from rankmap._memory.reading import Caller, read_ledger
+from rankmap._node import pci
 from rankmap._node.machine import Machine
 from rankmap._placement import policies
 from rankmap._placement.bind import bind
+from rankmap._placement.dealing import pinned_in_order
 from rankmap._placement.device import insist_on_gpu
-from rankmap._placement.planning import own_part
+from rankmap._placement.plan import plan_node
+from rankmap._placement.planning import own_part, with_cores, with_topology
 from rankmap._placement.process import PROCESS, State
 from rankmap._placement.requests import Request
-from rankmap._placement.sharers import shares_of
+from rankmap._placement.sharers import ranks_outside, seats_of, shares_of
 
 Errors = list[tuple[str, str]]
 _NO_DEVICE = Assignment()
@@ -66,7 +72,7 @@ def this_rank(team: Team, state: State, options: Namespace) -> RankReport:
     machine = state.machine
     launch, visible, mine = _NO_LAUNCH, NO_GPUS, _NO_DEVICE
     with team.call("check"):
-        leader = team.neighbour_objects(team.rank)[0]
+        leader = team.neighbours(team.rank)[0]
         (counts_differ,) = team.on_any_rank(options.gpus != 1)
     with noting(errors):
         launch = PROCESS.job.locate(team)
@@ -97,7 +103,7 @@ def this_rank(team: Team, state: State, options: Namespace) -> RankReport:
         threads = {"threads": os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()}
         report = report._replace(
             threads=launcher_table.plain_number(threads, "threads") or 1,
-            port=ports.named_in(os.environ, topology.ports) or report.port,
+            port=pci.named_in(os.environ, topology.ports) or report.port,
         )
     if team.uses_mpi and team.size > 1 and report.labels:
         report = _with_mpi_support(report, report.labels)
@@ -152,7 +158,7 @@ def _of_gpu(machine: Machine, gpu: Gpu, errors: Errors) -> GpuReport:
         found = GpuReport(takes_one_process=machine.takes_one_process(gpu))
         found = found._replace(memory=machine.tightest_memory(gpu))
         holders = machine.occupancy(gpu).largest_first()
-        named = tuple((pid, processes.name_of(pid) or "", nbytes) for pid, nbytes in holders)
+        named = tuple((pid, machine.vendor().process_name(pid), nbytes) for pid, nbytes in holders)
         found = found._replace(holders=named)
     return found
 
@@ -227,3 +233,79 @@ def _with_mpi_support(report: RankReport, labels: Labels) -> RankReport:
         avoids_ipc=os.environ.get("MPICH_GPU_IPC_ENABLED", "").strip() == "0",
         remarks=(*report.remarks, ("gpu-aware-mpi", message)),
     )
+
+
+def preview(state: State, options: Namespace) -> list[RankReport]:
+    """A job of like nodes, filled in rank order. Nodes with as many ranks are worked out once."""
+    fewest, larger = divmod(options.ranks, options.nodes)
+    sizes = [fewest + (node < larger) for node in range(options.nodes)]
+    worked = {size: _of_node(state, size, options) for size in set(sizes)}
+    reports: list[RankReport] = []
+    for node, local_size in enumerate(sizes):
+        host = f"node{node}"
+        for report in worked[local_size]:
+            reports.append(RankReport(len(reports), host, node, *report[3:]))
+    return reports
+
+
+def _of_node(state: State, local_size: int, options: Namespace) -> list[RankReport]:
+    errors: Errors = []
+    machine = state.machine
+    launch = Launch(0, local_size, True, options.ranks, "preview")
+    with noting(errors):
+        visible = machine.visible_gpus() if options.gpus else NO_GPUS
+        request = with_topology(machine, Request(visible, gpus=options.gpus), None)
+        alike = [request] * local_size
+        if options.policy == "nearest":
+            # This process's own cores say nothing of the imagined ranks'.
+            request = with_cores(machine, request)._replace(cores=Cores())
+            alike = pinned_in_order(request, local_size)
+        requests = [each._replace(local_rank=rank) for rank, each in enumerate(alike)]
+        planned = plan_node(options.policy, launch, requests)
+    if errors:
+        return [RankReport(0, "", 0, rank, errors=tuple(errors)) for rank in range(local_size)]
+    plan = [planned[rank] for rank in range(local_size)]
+    reports = _by_gpus(
+        Caller(ALONE, launch, machine, state.job, state.claims), visible, plan, options
+    )
+    return with_ports(
+        [
+            with_place(
+                reports[mine.gpus]._replace(local_rank=rank, assignment=mine),
+                request.topology,
+                requests[rank].cores.threads,
+                is_first=not rank,
+            )
+            for rank, mine in enumerate(plan)
+        ]
+    )
+
+
+def _by_gpus(
+    caller: Caller, visible: VisibleGpus, plan: list[Assignment], options: Namespace
+) -> dict[tuple[Gpu, ...], RankReport]:
+    """Ranks on the same GPUs differ only in their assignments, so those are read once."""
+    machine, ranks = caller.machine, Counter(mine.gpus for mine in plan)
+    reports: dict[tuple[Gpu, ...], RankReport] = {}
+    views: dict[tuple[Gpu, ...], Ledger] = {}
+    for gpus, mine in {mine.gpus: mine for mine in plan}.items():
+        errors: Errors = []
+        blank = RankReport(0, "", 0, 0)
+        report = with_device(blank, machine, visible, mine, options.require_gpu, errors)
+        reports[gpus] = report._replace(errors=tuple(errors))
+        with noting(errors):
+            views[gpus] = read_ledger(caller, seats_of(mine), machine.disk(None))
+    ledger = merged(list(views.values())).adding(
+        draw._replace(alike=ranks[gpus])
+        for gpus, view in views.items()
+        for seat in view.seats[0]
+        for draw in seat.draws
+    )
+    # The node's ranks are all in the ledger, but a network's file system serves other nodes too.
+    ledger = replace(ledger, present=tuple(range(len(plan))))
+    for gpus, view in views.items():
+        *_, disk = seats = view.seats[0]
+        whole = ledger.adding(ranks_outside(caller, ledger, disk, Assignment()))
+        own = shares.of_rank(replace(whole, skipped=view.skipped), seats, {})
+        reports[gpus] = reports[gpus]._replace(shares=own)
+    return reports

@@ -6,7 +6,6 @@ A collective call runs inside `with team.call(name)`, and every rank takes the s
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
-from types import TracebackType
 from typing import Literal, NamedTuple, TypeVar
 
 from rankmap._core.text import host_name
@@ -32,12 +31,7 @@ class Team:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         pass
 
     def barrier(self) -> None:
@@ -51,11 +45,8 @@ class Team:
         """Each number's minimum, maximum and sum over the ranks."""
         return numbers, numbers, numbers
 
-    def neighbours(self, numbers: Sequence[int]) -> list[Sequence[int]]:
-        """The numbers of each rank on this node, perhaps padded with zeros."""
-        return [numbers]
-
-    def neighbour_objects(self, item: _T) -> list[_T]:
+    def neighbours(self, item: _T) -> list[_T]:
+        """The item of each rank on this node, in rank order."""
         return [item]
 
     def gather(self, item: _T) -> list[_T]:

@@ -12,7 +12,6 @@ import threading
 import zlib
 from array import array
 from collections.abc import Callable, Sequence
-from types import TracebackType
 from typing import Any, TypeVar
 
 from rankmap._core.errors import RankFailedError, RankmapError, describe_error
@@ -69,12 +68,7 @@ class VotingTeam(Team):
         if world := self._talk(self._transport.enter):
             self._learn(world)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
             if self._depth == 1 and not self._has_ended and not self._lost:
                 self._last_vote(error)
@@ -167,10 +161,7 @@ class VotingTeam(Team):
         minima, sums = self._send_numbers("reduce", [*numbers, *[-each for each in numbers]])
         return minima[:count], [-each for each in minima[count:]], sums[:count]
 
-    def neighbours(self, numbers: Sequence[int]) -> list[Sequence[int]]:
-        return self._send_numbers("node", numbers)
-
-    def neighbour_objects(self, item: _T) -> list[_T]:
+    def neighbours(self, item: _T) -> list[_T]:
         return self._send_object("node", item)
 
     def gather(self, item: _T) -> list[_T]:

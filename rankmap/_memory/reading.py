@@ -71,7 +71,7 @@ def read_ledger(
         (caller.local_rank,),
         tuple(claim.local_rank for claim in claimants.claims if claimants.is_of_job(claim)),
     )
-    ledger = merged(caller.team.neighbour_objects(own)).adding(view.processes)
+    ledger = merged(caller.team.neighbours(own)).adding(view.processes)
     return replace(ledger, skipped=tuple(dict.fromkeys(view.skipped)))
 
 

@@ -1,4 +1,4 @@
-"""The cores that this process may run on."""
+"""The cores that this process runs on, and those that its job may use however it is pinned."""
 
 import os
 import re

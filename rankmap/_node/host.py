@@ -1,16 +1,21 @@
-"""Every limit on this process's host memory."""
+"""The host: every limit on this process's memory there, and the room in a scratch folder."""
 
+import ctypes
 import os
+import re
 import resource
+import stat
+import sys
+import tempfile
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 
 import psutil
 
 from rankmap import _vendors
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
-from rankmap._core.records import MOST_BYTES, Host, Reading
+from rankmap._core.records import MOST_BYTES, Host, Kind, Reading
 from rankmap._node import cgroups
 from rankmap._node.slurm import slurm_grant
 
@@ -19,10 +24,10 @@ _STATUS = "/proc/self/status"
 _RLIMITS = ("RLIMIT_AS", "VmSize"), ("RLIMIT_DATA", "VmData")
 
 
-def read() -> Host:
+def limits() -> Host:
     skipped: list[str] = []
-    memory, groups = ram(), cgroups.read(skipped)
-    return Host([*memory, *groups, *_granted(groups, skipped), *_rlimits(skipped)], skipped)
+    of_node, groups = ram(), cgroups.read(skipped)
+    return Host([*of_node, *groups, *_granted(groups, skipped), *_rlimits(skipped)], skipped)
 
 
 def _rlimits(skipped: list[str]) -> list[Reading]:
@@ -66,22 +71,22 @@ _AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
 def ram() -> list[Reading]:
     """The RAM, and then the commit limit if the kernel enforces it."""
     try:
-        memory = psutil.virtual_memory()
+        figures = psutil.virtual_memory()
     except (OSError, KeyError) as error:
         raise MemoryQueryError(f"psutil can't read the host's memory: {error!r}.") from error
-    total, available = memory.total, memory.available
+    total, available = figures.total, figures.available
     source = "host memory"
     for node in _gpu_nodes():
-        figures = files.sizes(f"{_NODES}/node{node}/meminfo")
-        total = max(0, total - figures.get("MemTotal", 0))
-        available -= sum(figures.get(name, 0) for name in _AVAILABLE)
+        sizes = files.sizes(f"{_NODES}/node{node}/meminfo")
+        total = max(0, total - sizes.get("MemTotal", 0))
+        available -= sum(sizes.get(name, 0) for name in _AVAILABLE)
         source = "host memory, less the GPUs' NUMA nodes"
     available = min(total, max(0, available))
     readings = [Reading("ram", total, available, total - available, source, "ram")]
     if _forbids_overcommit():
-        figures = files.sizes("/proc/meminfo")
-        if limit := figures.get("CommitLimit"):
-            used = min(limit, figures.get("Committed_AS", 0))
+        sizes = files.sizes("/proc/meminfo")
+        if limit := sizes.get("CommitLimit"):
+            used = min(limit, sizes.get("Committed_AS", 0))
             source = "the commit limit (vm.overcommit_memory=2)"
             readings.append(Reading("commit", limit, limit - used, used, source, "ram"))
     return readings
@@ -102,3 +107,55 @@ def _gpu_nodes() -> frozenset[int]:
     }
     vendors = _vendors.VENDORS if coreless else ()
     return frozenset(node for vendor in vendors for node in vendor.numa_nodes(coreless))
+
+
+_NETWORK = re.compile(
+    r"nfs4?|lustre|gpfs|beegfs|panfs|wekafs|ceph|cifs|smb3|afs|9p|dvs|pvfs2|gfs2|ocfs2|virtiofs"
+    r"|fuse\.(?!fuse-overlayfs|squashfuse).*"
+)
+_IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
+_MAGIC_IN_RAM = (0x01021994, 0x858458F6)  # tmpfs and ramfs, from linux/magic.h
+_REMARKS = {"network": " (a network file system)", "tmpfs": " (a tmpfs)", "disk": ""}
+
+
+def disk(scratch: str | None) -> Reading:
+    try:
+        folder = tempfile.gettempdir() if scratch is None else scratch
+    except OSError as error:
+        raise MemoryQueryError(
+            f"The disk share can't be read: {error.strerror}.\nSet TMPDIR, or pass scratch=."
+        ) from None
+    try:
+        status, space = os.stat(folder), os.statvfs(folder)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise ValueError(
+            f"scratch={folder!r} can't be used: {cause}.\nCreate the folder, or pass another."
+        ) from None
+    if not stat.S_ISDIR(status.st_mode):
+        raise ValueError(f"scratch={folder!r} is not a folder.\nPass the folder that holds it.")
+    total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
+    kind = _kind(status.st_dev, folder)
+    if kind == "tmpfs" and not total:  # it has no size of its own, so only the host limits it
+        total = free = MOST_BYTES
+    source = folder + _REMARKS[kind]
+    return Reading(f"disk {status.st_dev}", total, free, total - free, source, kind)
+
+
+@lru_cache(maxsize=64)
+def _kind(device: int, folder: str) -> Kind:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    kinds = [mount.kind for mount in files.mounts() if mount.device == number]
+    if any(map(_NETWORK.fullmatch, kinds)):
+        return "network"
+    in_ram = kinds[-1] in _IN_RAM if kinds else _magic_number(folder) in _MAGIC_IN_RAM
+    return "tmpfs" if in_ram else "disk"
+
+
+def _magic_number(folder: str) -> int:
+    """The type that statfs gives, for where /proc is hidden. Python's statvfs leaves it out."""
+    if sys.platform != "linux":
+        return 0
+    statfs, fields = ctypes.CDLL(None).statfs, (ctypes.c_ulong * 32)()
+    statfs.argtypes = ctypes.c_char_p, ctypes.c_void_p
+    return 0 if statfs(os.fsencode(folder), fields) else int(fields[0])

@@ -19,7 +19,7 @@ from rankmap._core.records import (
     Site,
     Topology,
 )
-from rankmap._node import hwloc_tree, pci, ports
+from rankmap._node import hwloc_tree, pci
 from rankmap._node.hwloc_tree import Part
 from rankmap._node.recorded import MAX_GPUS, MAX_THREADS, Recording, made_up_uuid
 from rankmap._vendors import Vendor
@@ -253,7 +253,7 @@ def _ports(parts: Sequence[Part], site_of: _SiteOf) -> tuple[Port, ...]:
         raise ValueError(f"it has more than the limit of {MAX_GPUS} ports")
     # A port may have been down only when the file was made, so that just settles a card's twins.
     cabled = {port.site.address[:-1] for port in up} - {""}
-    return ports.of_the_fabric(
+    return pci.of_the_fabric(
         pair for pair in found if pair[0] in up or pair[0].site.address[:-1] not in cabled
     )
 

@@ -1,4 +1,4 @@
-"""The objects of a topology that hwloc's `lstopo` saved as XML, in formats 1 to 3."""
+"""The objects in the XML that hwloc's `lstopo` saves, formats 1 to 3, read in bounded time."""
 
 import re
 from collections.abc import Iterator
@@ -101,7 +101,7 @@ MAX_ELEMENTS = 500_000  # a node of 4,096 threads has about 20,000
 
 
 def parse(text: str, root: str, owner: str) -> Element:
-    """Any fault is a ValueError, and so is a first element other than `root`."""
+    """It fetches nothing. Any fault, or a first element but `root`, is a ValueError."""
     parser, builder = expat.ParserCreate(), TreeBuilder()
     depth = elements = 0
 

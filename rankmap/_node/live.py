@@ -19,7 +19,7 @@ from rankmap._core.records import (
     Topology,
     VisibleGpus,
 )
-from rankmap._node import cpus, pci, ports
+from rankmap._node import cpus, pci
 from rankmap._node.machine import Machine, Occupancy
 from rankmap._vendors import Vendor
 
@@ -103,7 +103,7 @@ class LiveMachine(Machine):
             address = f"{address[:-1]}0" if address and gpu.parent else address
             site = pci.site(f"{pci.DEVICES}/{address}", online) if address else Site()
             sites[gpu.uuid] = site if site.cpus else site._replace(cpus=self.status(gpu).cpus)
-        return cpus.cores_and_cpuset(launch)._replace(sites=sites, ports=ports.fabric_ports())
+        return cpus.cores_and_cpuset(launch)._replace(sites=sites, ports=pci.fabric_ports())
 
     def capability(self, gpu: Gpu) -> tuple[int, int] | None:
         return _vendors.of(gpu.kind).capability(gpu)

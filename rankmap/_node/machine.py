@@ -18,7 +18,7 @@ from rankmap._core.records import (
     Topology,
     VisibleGpus,
 )
-from rankmap._node import cpus, disk, host
+from rankmap._node import cpus, host
 from rankmap._vendors import Vendor
 
 
@@ -151,7 +151,7 @@ class Machine(ABC):
         return cpus.read()
 
     def host(self) -> Host:
-        return host.read()
+        return host.limits()
 
     def has_own_host(self) -> bool:
         """False for a simulated machine that borrows the real one's RAM."""
@@ -162,7 +162,7 @@ class Machine(ABC):
         return True
 
     def disk(self, scratch: str | None) -> Reading:
-        return disk.read(scratch)
+        return host.disk(scratch)
 
     def cap(self, gpu: Gpu, more: int, loosen: bool) -> Callable[[], None] | None:
         """As `Framework.cap`, for a machine that has an allocator of its own."""

@@ -9,7 +9,7 @@ from rankmap import _vendors
 from rankmap._core import files
 from rankmap._core.fields import Field
 from rankmap._core.records import Core, Gpu, GpuStatus, Kind, Node, Port, Reading, Site, Topology
-from rankmap._node import ports
+from rankmap._node import pci
 from rankmap._node.recorded import MAX_GPUS, MAX_THREADS, Recording
 
 FORMAT = "rankmap-machine"
@@ -194,7 +194,7 @@ def _topology(field: Field, entries: list[Field], gpus: tuple[Gpu, ...]) -> Topo
     if not (cpuset := _cpus(field["cpuset"]).intersection(threads)):
         raise ValueError("topology.cpuset has none of the threads of topology.cores")
     nics = tuple(
-        Port(port["name"].name(), port["fabric"].word(ports.VARIABLES), port["handle"].text(), site)
+        Port(port["name"].name(), port["fabric"].word(pci.VARIABLES), port["handle"].text(), site)
         for port in field["ports"].items(MAX_GPUS)
         for site in [_site(port)]
     )

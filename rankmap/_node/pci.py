@@ -1,10 +1,12 @@
-"""Where a PCI device is attached, from sysfs and from what is known of some boards."""
+"""Where a PCI device is attached, and which devices are ports on the node's fabric."""
 
 import os
 import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rankmap._core import files
-from rankmap._core.records import Site
+from rankmap._core.records import Port, Site
+from rankmap._node import cpus
 
 DEVICES = "/sys/bus/pci/devices"
 _ADDRESS = re.compile(r"([0-9a-f]{1,8}):([0-9a-f]{2}):([0-9a-f]{2})\.[0-7]")
@@ -62,3 +64,45 @@ def others_like(addresses: set[str]) -> list[str]:
     models = {each for each in map(model, addresses) if all(each)}
     others = (name for name in files.names(DEVICES) if models and name not in addresses)
     return [address for address in others if model(address) in models]
+
+
+# Both are read in MPI_Init.
+VARIABLES = {"verbs": "UCX_NET_DEVICES", "cxi": "FI_CXI_DEVICE_NAME"}
+
+
+def of_the_fabric(ports: Iterable[tuple[Port, bool]]) -> tuple[Port, ...]:
+    """Each comes with whether it is Ethernet. Those are the fabric only if there's no other."""
+    ordered = sorted(ports, key=lambda pair: (len(pair[0].name), pair[0].name))
+    fast = tuple(port for port, is_ethernet in ordered if not is_ethernet)
+    return fast or tuple(port for port, _ in ordered)
+
+
+def named_in(env: Mapping[str, str], ports: Sequence[Port]) -> Port | None:
+    """The first port that a rank's own variable holds it to."""
+    for fabric, variable in VARIABLES.items():
+        for entry in env.get(variable, "").split(","):
+            for port in ports:
+                if port.fabric == fabric and port.handle.split(":")[0] == entry.split(":")[0]:
+                    return port
+    return None
+
+
+def fabric_ports() -> tuple[Port, ...]:
+    return of_the_fabric(_ports(cpus.online_threads()))
+
+
+def _ports(online: frozenset[int]) -> Iterator[tuple[Port, bool]]:
+    for name in files.names("/sys/class/cxi"):
+        yield Port(name, "cxi", name, site(f"/sys/class/cxi/{name}/device", online)), False
+    for name in files.names("/sys/class/infiniband"):
+        folder = f"/sys/class/infiniband/{name}"
+        # A rank that is held to a port that is down fails in MPI_Init.
+        up = [
+            ("Ethernet" in (files.read(f"{folder}/ports/{number}/link_layer") or ""), number)
+            for number in files.numbered_names(f"{folder}/ports")
+            if (files.read(f"{folder}/ports/{number}/state") or "4").startswith(("4", "5"))
+        ]
+        if up:
+            is_ethernet, number = min(up)
+            place = site(f"{folder}/device", online)
+            yield Port(name, "verbs", f"{name}:{number}", place), is_ethernet

@@ -104,7 +104,7 @@ def _export(team: Team, device: Device, dist: Any) -> None:
         "LOCAL_RANK": local_rank if device.kind == "cpu" else device.ordinal,
     }
     if team.uses_mpi:
-        variables["LOCAL_WORLD_SIZE"] = len(team.neighbour_objects(None))
+        variables["LOCAL_WORLD_SIZE"] = len(team.neighbours(None))
         # On the CPU, accelerate refuses several nodes without this, though it makes no use of it.
         variables["MASTER_ADDR"] = team.broadcast(_own_address())
     if (device.kind == "cpu" or device.simulated) and "ACCELERATE_USE_CPU" not in os.environ:
@@ -143,7 +143,7 @@ def _choose_backend(team: Team, device: Device, backend: str | None, dist: Any) 
     gpu = None if device.simulated else assignment_of(device, PROCESS.state().machine).gpu
     vendor = _vendors.of(device.kind)
     native = vendor.labels.collectives
-    others = [g for rank, g in team.neighbour_objects((team.rank, gpu)) if g and rank != team.rank]
+    others = [g for rank, g in team.neighbours((team.rank, gpu)) if g and rank != team.rank]
     (shares_a_gpu,) = team.on_any_rank(not gpu or gpu.uuid in [other.uuid for other in others])
     refusal = vendor.collectives_refusal(gpu, others, _nccl_version) if gpu else ""
     refusal = team.first_complaint(refusal)
@@ -177,7 +177,7 @@ def _let_gloo_finish(dist: Any) -> None:
 
 def _store_over_mpi(team: Team, dist: Any) -> Any:
     """Collective. Rank 0 starts to serve torch's store, and the others connect to it."""
-    one_node = len(team.neighbour_objects(None)) == team.size
+    one_node = len(team.neighbours(None)) == team.size
     meeting, address = None, None
     if team.rank == 0:
         # The kernel picks the port and it stays open, so two jobs can't take the same one.

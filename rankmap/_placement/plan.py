@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rankmap._core.records import Assignment, Launch
 from rankmap._job.launchers import local_rank_of
 from rankmap._memory.ledger import Ledger
-from rankmap._placement import cores, freest, policies, whole_node
+from rankmap._placement import dealing, freest, policies, whole_node
 from rankmap._placement.requests import NodeRequests, Request
 
 
@@ -58,5 +58,5 @@ def _with_cores(plan: dict[int, Assignment], node: NodeRequests) -> dict[int, As
     # Cores this few may be the launcher's gift to one rank, and then unknown ranks have others.
     has_own_cores = len(own.cores.threads) * node.launch.local_size <= own.cores.total
     rivals = node.known if has_own_cores else node.everyone()
-    parts = cores.near_their_gpus(plan, {rank: rivals[rank] for rank in rivals if rank in plan})
+    parts = dealing.near_their_gpus(plan, {rank: rivals[rank] for rank in rivals if rank in plan})
     return {rank: plan[rank]._replace(cores=parts.get(rank, frozenset())) for rank in plan}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rankmap._core.records import Assignment, Launch, PolicyPosition, Site, Topology
 from rankmap._core.text import cpu_list, plain
 from rankmap._job.launchers import place_among_all
-from rankmap._placement import cores, dealing
+from rankmap._placement import dealing
 from rankmap._placement.nearness import Group, Nearness, choose_ports, nearest
 from rankmap._placement.requests import NodeRequests
 
@@ -110,7 +110,7 @@ def _completed(
 def _own_run(topology: Topology, ranks: int) -> int | None:
     """Where the tasks' cpusets cut the job's into equal runs, the place of this one's."""
     job = topology.within(topology.job_cpuset)
-    runs = [] if topology.may_be_shared or len(job) % ranks else cores.runs(job, ranks)
+    runs = [] if topology.may_be_shared or len(job) % ranks else dealing.runs(job, ranks)
     return runs.index(topology.cpuset) if topology.cpuset in runs else None
 
 
@@ -143,4 +143,4 @@ def _cores(topology: Topology, nearness: Nearness, spots: list[_Spot]) -> list[f
         beside = frozenset(t for c in topology.cores if c.socket in sockets for t in c.threads)
         return topology.within(near & spot.cpuset or beside & spot.cpuset or spot.cpuset)
 
-    return cores.divide([usable(spot) for spot in spots], [not spot.sites for spot in spots])
+    return dealing.divide([usable(spot) for spot in spots], [not spot.sites for spot in spots])

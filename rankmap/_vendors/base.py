@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
+from rankmap._core import processes
 from rankmap._core.errors import BindError
 from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._core.text import gpu_on_host, host_name
@@ -149,6 +150,10 @@ class Vendor(ABC):
     def holders(self, gpu: Gpu) -> Mapping[int, int | None] | None:
         """The processes on a GPU: by pid, their bytes if known. None if the driver has no list."""
         return None
+
+    def process_name(self, pid: int) -> str:
+        """What its tool calls one of the `holders`, or ""."""
+        return processes.name_of(pid) or ""
 
     def capability(self, gpu: Gpu) -> tuple[int, int] | None:
         """The compute capability that torch would report, where it decides what runs."""

@@ -1,5 +1,6 @@
 """What a folder's logs say of each rank, and of each job."""
 
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from rankmap._core.records import MIB
-from rankmap._watch.reading import RankLog, Series
+from rankmap._core.text import count, duration
+from rankmap._watch.logfile import RankLog, Series
 
 TIERS = ("device", "host")
 _ROOM = {"device": "gpu_free", "host": "host_free"}
@@ -132,10 +134,10 @@ def _kills(log: RankLog, last_seen: float) -> Iterator[float]:
     before, after = log.number("earlier_kills"), log.number("kills")
     if before is None or max(counts, default=before) == before == (after or before):
         return
-    moments = [log.started + time for time in times]
-    for moment, count in zip([*moments, last_seen], [*counts, after or 0], strict=True):
-        yield from [moment] * int(min(count - before, 1000))
-        before = max(before, count)
+    moments = [log.started + seconds for seconds in times]
+    for moment, killed in zip([*moments, last_seen], [*counts, after or 0], strict=True):
+        yield from [moment] * int(min(killed - before, 1000))
+        before = max(before, killed)
 
 
 def _as_one(logs: Sequence[Rank]) -> Rank:
@@ -150,11 +152,11 @@ def _as_one(logs: Sequence[Rank]) -> Rank:
         peaks = (each.peak[tier] for each in logs)
         peak[tier] = max((nbytes for nbytes in peaks if nbytes is not None), default=None)
         points = sorted(
-            (each.started - began + time, nbytes)
+            (each.started - began + seconds, nbytes)
             for each in logs
-            for time, nbytes in zip(*each.series.get(tier, ()), strict=True)
+            for seconds, nbytes in zip(*each.series.get(tier, ()), strict=True)
         )
-        series[tier] = Series([time for time, _ in points], [nbytes for _, nbytes in points])
+        series[tier] = Series([seconds for seconds, _ in points], [nbytes for _, nbytes in points])
     kills = max((each.kills for each in logs), key=len)
     return replace(
         last, started=began, peak=peak, series=series, growth=longest.growth, kills=kills
@@ -252,3 +254,12 @@ def steady_rate(times: Sequence[float], values: Sequence[int]) -> float | None:
         if is_even and growth >= max(_LEAST_GROWTH, peaks[0] // 100):
             return growth / (times[edges[-1] - 1] - times[edges[1] - 1])
     return None
+
+
+def title(job: Sequence[Rank]) -> str:
+    start, hosts = min(each.started for each in job), len({each.host for each in job})
+    took = duration(max(each.last_seen for each in job) - start)
+    return (
+        f"Job {job[0].job[:20]}: {count(job[0].ranks, 'rank')} on {count(hosts, 'host')}, from "
+        f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(start))}, for {took}"
+    )

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from types import TracebackType
 from typing import Any, TypeVar
 
 from rankmap._batching.oom import is_oom
@@ -75,12 +74,7 @@ class _Watch:
             if self._log:
                 self._log.move(self._place)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._state.listeners.remove(self._follow)
         if os.getpid() != self._pid:  # a forked child is no rank
             return

@@ -1,12 +1,12 @@
-"""What a sharded module does around each pass, so that its callers see plain tensors."""
+"""What a sharded module does around each pass: it takes and gives plain tensors, in step."""
 
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 from rankmap import _vendors
-from rankmap.models._extra import need
 from rankmap.models._plan import Split
+from rankmap.models._source import need
 
 
 class Meshes(NamedTuple):
@@ -84,7 +84,11 @@ def _summed(mesh: Any, gradient: Any) -> Any:
 
 
 def keep_in_step(module: Any, mesh: Any, device: Any, barrier: Callable[[], None]) -> None:
-    """A mesh can be copied and pickled with the module, which its group can't."""
+    """Keep the ranks on one stream of random numbers.
+
+    They compute one model. Ranks that drew other tokens, or dropped other units, would each feed
+    the others' sums with a different input. A mesh can be pickled with the module, unlike a group.
+    """
     _take_rank_0s_state(mesh.get_group(), device, barrier)
     if callable(generate := getattr(module, "generate", None)):
         # A program may have seeded its ranks apart since, or drawn on only one of them.

@@ -19,11 +19,10 @@ from rankmap._placement.device import Device, torch_name
 from rankmap._placement.process import PROCESS
 from rankmap._placement.sharers import shares_of
 from rankmap.models import _packing, _rooms
-from rankmap.models._demand import Demand, layers_of
+from rankmap.models._demand import Demand, check_workload, layers_of, workload_of
 from rankmap.models._devices import entries, parse_devices
-from rankmap.models._extra import need
 from rankmap.models._size import Sized, measure
-from rankmap.models._workload import check_workload, workload_of
+from rankmap.models._source import need
 
 _CPU = Assignment(reason="the GPUs can't hold the model")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from rankmap.models._extra import need
+from rankmap.models._source import need
 
 
 class Split(NamedTuple):

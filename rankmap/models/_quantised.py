@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rankmap._core.errors import RankmapError
 from rankmap._placement.own import own_assignment
 from rankmap._placement.process import PROCESS
-from rankmap.models._extra import need
+from rankmap.models._source import need
 
 # From the `validate_environment` of transformers' quantizers.
 _LEAST_CAPABILITY = {"fp8": (8, 9), "mxfp4": (7, 5)}

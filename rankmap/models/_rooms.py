@@ -32,12 +32,12 @@ def divide_gpus(
     team, machine = caller.team, caller.machine
     devices = {device.uuid: device for device in named if device.kind != "cpu"}
     assignments = [assignment_of(device, machine) for device in devices.values()]
-    candidates = _candidates(caller, assignments, team.neighbour_objects(caller.local_rank), auto)
+    candidates = _candidates(caller, assignments, team.neighbours(caller.local_rank), auto)
     ledger = read_ledger(caller, [each.gpu for each in candidates], skips_unreadable=True)
 
     loads, outside = {}, dict[str, Drawer]()
     bid = team.rank, load, claims, _outside(caller, ledger, candidates)
-    for rank, theirs, on_top, assumed in team.neighbour_objects(bid):
+    for rank, theirs, on_top, assumed in team.neighbours(bid):
         loads[rank] = theirs
         if on_top:
             ledger = ledger.setting_aside(MODEL, rank)

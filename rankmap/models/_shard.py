@@ -11,9 +11,9 @@ from rankmap._job.team import Team
 from rankmap._job.teams import Comm
 from rankmap._placement.distributed import join, torch_team
 from rankmap.models import _hooks, _plan
-from rankmap.models._extra import need
 from rankmap.models._hooks import Meshes, add_hooks
 from rankmap.models._plan import Split
+from rankmap.models._source import need
 
 _Module = TypeVar("_Module")
 

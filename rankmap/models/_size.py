@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rankmap._core.arguments import whole_number
 from rankmap.models import _headers, _quantised, _source
-from rankmap.models._extra import need
+from rankmap.models._source import need
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 

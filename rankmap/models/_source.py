@@ -1,4 +1,4 @@
-"""Finding a model's configuration, without its weights."""
+"""Finding a model's configuration without its weights, and refusing one that can't be meant."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rankmap._core import files
-from rankmap.models._extra import need
+from rankmap._core.errors import import_extra
 
 _CONFIG = "config.json"
 _GGUF = "is in the GGUF format, which rankmap doesn't read.\nPass the model that it was made from."
@@ -188,3 +188,7 @@ def check_sizes(name: str, settings: Mapping[Any, Any], path: str = "") -> None:
 
 def _wrong(name: str, fault: str) -> ValueError:
     return ValueError(f"{name!r} has a wrong config.json: {fault}.\nCorrect that file.")
+
+
+def need(name: str) -> Any:
+    return import_extra(name, "models", "rankmap.models")

@@ -17,9 +17,7 @@ STEPS = """
         assert [list(each) for each in team.reduce([rank, -1] * 9)] == [
             [0, -1] * 9, [2, -1] * 9, [3, -3] * 9
         ]
-        rows = team.neighbours([7] * (1 + 50 * rank))
-        assert [sum(row) for row in rows] == [7, 7 * 51, 7 * 101]
-        assert team.neighbour_objects("x" * 999 * rank) == ["x" * 999 * n for n in range(3)]
+        assert team.neighbours("x" * 999 * rank) == ["x" * 999 * n for n in range(3)]
         assert team.gather([0] * rank) == ([] if rank else [[], [0], [0, 0]])
         assert team.broadcast(rank, 2) == 2
         assert team.on_any_rank(rank == 1, False) == [True, False]

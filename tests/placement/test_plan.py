@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rankmap import LauncherError
 from rankmap._core.records import Core, Cores, Launch, Topology
-from rankmap._placement.cores import pinned_in_order
+from rankmap._placement.dealing import pinned_in_order
 from rankmap._placement.requests import Request
 from tests.driver.records import NVIDIA, UUIDS, plan_for, view
 

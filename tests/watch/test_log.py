@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rankmap._watch import logfile, reading
+from rankmap._watch import logfile
 from tests.cluster import on_nodes
 from tests.driver.hardware import GIB, MIB, AmdGpu, Card, cgroup_files, uuid_of
 
@@ -75,7 +75,7 @@ def test_a_rank_that_the_kernel_kills(cluster, version):
     assert [each["peak"]["device"] // MIB for each in document["ranks"]] == [1524, 2548, 3572]
     assert min(each["peak"]["host"] for each in document["ranks"]) > 400 * MIB
     assert "Out of host memory: the kernel killed rank 1" in text
-    log = reading.read(cluster.folder / "logs", min(os.listdir(cluster.folder / "logs")))
+    log = logfile.read(cluster.folder / "logs", min(os.listdir(cluster.folder / "logs")))
     assert set(log.series("cgroup").values) == {7 * GIB}
 
 
@@ -138,7 +138,7 @@ def test_where_the_driver_cannot_tell_a_process_s_own_use(cluster, processes):
     document, text = cluster.logs()
     assert document["ranks"][0]["peak"]["device"] is None
     assert "The driver didn't tell the own use of rank 0" in text
-    log = reading.read(cluster.folder / "logs", *os.listdir(cluster.folder / "logs"))
+    log = logfile.read(cluster.folder / "logs", *os.listdir(cluster.folder / "logs"))
     assert max(log.series("gpu_used").values) == 1524 * MIB
 
 
@@ -196,7 +196,7 @@ def test_a_log_stays_short_and_keeps_its_peaks(tmp_path):
         spike = (step == 777) * GIB
         writer.add(logfile.Sample(step / 2, GIB + spike, None, GIB - spike, step, GIB, None, 0))
         largest = max(largest, path.stat().st_size)
-    log = reading.read(tmp_path, *os.listdir(tmp_path))
+    log = logfile.read(tmp_path, *os.listdir(tmp_path))
     times, values = log.series("device")
     assert largest < 64 << 10
     assert (max(values), min(log.series("gpu_free").values), log.host) == (2 * GIB, 0, "n01")

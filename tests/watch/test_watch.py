@@ -11,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rankmap
-from rankmap._watch.cures import Failure, cure
-from rankmap._watch.failure import asked_for
+from rankmap._watch.failure import Failure, asked_for, cure
 from rankmap.testing import simulate
 from tests.cluster import START_TORCH, TRANSPORTS
 from tests.driver.hardware import GIB, MIB, Card, uuid_of

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs
-from rankmap._vendors.amd import hip, kernel, memory, settings
+from rankmap._vendors.amd import hip, kernel, settings
 from rankmap._vendors.amd.settings import CUDA, HIP, ROCR
 from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind
 from rankmap._vendors.masks import Mask
@@ -36,7 +36,7 @@ class Amd(Vendor):
     precedence = 1
 
     def __init__(self) -> None:
-        self._folders: dict[str, memory.Folders] = {}  # by UUID
+        self._folders: dict[str, kernel.Folders] = {}  # by UUID
         self._opened: set[str] = set()  # HIP can't be asked without starting it
         os.register_at_fork(after_in_child=self._opened.clear)
         self._read: dict[str, str | None] = {}  # the masks under which HIP first agreed with us
@@ -65,7 +65,7 @@ class Amd(Vendor):
         self._folders.update({gpu.uuid: each for gpu, each in folders.items()})
         return node
 
-    def _folders_of(self, gpu: Gpu) -> memory.Folders:
+    def _folders_of(self, gpu: Gpu) -> kernel.Folders:
         if gpu.uuid not in self._folders:
             raise MemoryQueryError(f"{gpu.uuid} is not a GPU of this machine.")
         return self._folders[gpu.uuid]
@@ -76,10 +76,10 @@ class Amd(Vendor):
         return {name: value for name, value in self._read.items() if value is not None}
 
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
-        return memory.of_device(gpu, self._folders_of(gpu))
+        return kernel.device_memory(gpu, self._folders_of(gpu))
 
     def card_memory(self, gpu: Gpu) -> Reading | None:
-        return memory.of_card(self._folders_of(gpu))
+        return kernel.card_memory(self._folders_of(gpu))
 
     def status(self, gpu: Gpu) -> GpuStatus:
         return GpuStatus(cpus=files.cpu_list(f"{self._folders_of(gpu).drm}/local_cpulist"))

@@ -14,7 +14,7 @@ from rankmap._core.records import (
     VisibleGpus,
 )
 from rankmap._vendors.base import Vendor
-from rankmap._vendors.intel import loader, settings, tiles, visibility
+from rankmap._vendors.intel import cards, settings, visibility
 from rankmap._vendors.intel.cards import Cards
 from rankmap._vendors.masks import Mask
 
@@ -41,7 +41,7 @@ class Intel(Vendor):
         uuid_key="LevelZeroUUID",
         name_key="LevelZeroModel",
         size_keys=("LevelZeroHBMSize", "LevelZeroDDRSize", "LevelZeroMemorySize"),
-        tiles=tiles.PONTE_VECCHIO,
+        tiles=settings.PONTE_VECCHIO,
         integrated_at="0000:00:02.0",
     )
     layout_variables = settings.HIERARCHY, settings.BUS_ORDER
@@ -77,7 +77,7 @@ class Intel(Vendor):
         return reported.hex() in (uuid[4:].replace("-", "") for uuid in (gpu.uuid, gpu.parent))
 
     def parts(self, node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
-        return tiles.of(node, gpu)
+        return settings.tiles_of(node, gpu)
 
     def completed(self, gpu: Gpu) -> Gpu:
         return gpu._replace(tile=int(gpu.instance)) if gpu.instance.isdecimal() else gpu
@@ -87,7 +87,7 @@ class Intel(Vendor):
         return [tile for tile in beside if tile.uuid != gpu.uuid]
 
     def may_be_here(self) -> bool:
-        return loader.is_installed()
+        return cards.is_installed()
 
     def survey(self) -> Node | None:
         """Left to `last_resort`, since an integrated GPU often sits beside another's card."""
@@ -100,7 +100,7 @@ class Intel(Vendor):
 
     def _has_none_to_use(self) -> bool:
         """Whether the PCI bus shows that a working driver would leave this process on the CPU."""
-        addresses = loader.gpus_on_the_bus()
+        addresses = cards.gpus_on_the_bus()
         if addresses == [self.signs.integrated_at]:
             return not visibility.names_gpus(os.environ)
         # A driver that fails may have a GPU that is on no bus, as under WSL2.
@@ -110,7 +110,7 @@ class Intel(Vendor):
         # Each is read once, so a later edit must not change our answer. The driver reads the
         # first two as it is loaded, and the others may be read as late as torch's start.
         names = [settings.MASK, settings.BUS_ORDER] if self.has_started() else []
-        names += [settings.HIERARCHY, settings.SELECTOR] if loader.is_in_use_by_torch() else []
+        names += [settings.HIERARCHY, settings.SELECTOR] if cards.is_in_use_by_torch() else []
         for name in names:
             self._already_read.setdefault(name, env.get(name, ""))
         return {**env, **self._already_read} if names else env
@@ -126,7 +126,7 @@ class Intel(Vendor):
 
     def has_started(self) -> bool:
         # MPI may have loaded the driver for an integrated GPU that nothing uses.
-        return loader.is_in_use_by_torch() or (self._has_gpus and loader.has_loaded_a_driver())
+        return cards.is_in_use_by_torch() or (self._has_gpus and cards.has_loaded_a_driver())
 
     def has_context(self, node: Node, gpu: Gpu) -> bool:
         """Level Zero can't be asked, and sets a device up only as it is used."""

@@ -1,18 +1,22 @@
-"""The node's Intel GPUs and their figures, from what Sysman says."""
+"""The node's Intel GPUs: what Sysman says of them, and what shows without loading a driver."""
 
+import ctypes
 import os
 import struct
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
+from rankmap._core import files
 from rankmap._core.children import Child, ChildError, TimedOutError
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, Node, Reading
 from rankmap._core.text import gpu_on_host, plain
 from rankmap._vendors.base import joined
-from rankmap._vendors.intel import sysman, tiles
+from rankmap._vendors.intel import settings, sysman
 from rankmap._vendors.intel.settings import BUS_ORDER, HIERARCHY, LEGACY_SYSMAN, MASK
 
 TIMEOUT: float = 30
@@ -141,7 +145,7 @@ class Cards:
 
     def _is_flat(self, gpus: list[Gpu]) -> bool | None:
         """The driver's default hierarchy, where it matters and the model doesn't tell it."""
-        if any(gpu.parent for gpu in gpus) and gpus[0].model not in tiles.PONTE_VECCHIO:
+        if any(gpu.parent for gpu in gpus) and gpus[0].model not in settings.PONTE_VECCHIO:
             try:
                 return bool(self._core_by_default.ask("most_tiles") < 2)
             except SysmanError:
@@ -158,7 +162,9 @@ class Cards:
     def memory(self, node: Node, gpu: Gpu) -> Reading:
         try:
             modules = self._ask("memory", gpu)
-            readings = [_reading(node, part, modules) for part in tiles.or_itself(node, gpu)]
+            readings = [
+                _reading(node, part, modules) for part in settings.tiles_or_itself(node, gpu)
+            ]
         except SysmanError as error:
             raise MemoryQueryError(
                 f"Nothing gives the memory of {gpu_on_host(gpu)}: {error}.\nCheck xpu-smi there."
@@ -230,3 +236,42 @@ def _reading(node: Node, gpu: Gpu, modules: list[tuple[int | None, int, int | No
         return Reading(gpu.uuid, total, total, 0, _SOURCE, doubt=_NO_SYSMAN)
     used = min(total, sum(max(0, size - (free or 0)) for _, size, free in own))
     return Reading(gpu.uuid, total, total - used, used, _SOURCE, doubt="" if used else _DOUBT)
+
+
+_PCI = "/sys/bus/pci/devices"
+_LOADER = "libze_loader.so.1"
+_DRIVERS = "libze_intel_gpu.so.1,libze_intel_gpu_legacy1.so.1"
+
+
+@cache
+def is_installed() -> bool:
+    """The loader loads no driver until it is started."""
+    try:
+        ctypes.CDLL(_LOADER)
+    except OSError as error:
+        # One that is there may fail only here, beside another library's older libstdc++.
+        return not str(error).startswith((f"{_LOADER}:", f"Error loading shared library {_LOADER}"))
+    return True
+
+
+def gpus_on_the_bus() -> list[str]:
+    """The PCI addresses of Intel's display controllers, which its compute cards count as too."""
+    return [
+        address
+        for address in files.names(_PCI)
+        if (files.read(f"{_PCI}/{address}/vendor") or "").startswith("0x8086")
+        and (files.read(f"{_PCI}/{address}/class") or "").startswith("0x03")
+    ]
+
+
+def has_loaded_a_driver() -> bool:
+    for name in filter(None, os.environ.get("ZE_ENABLE_ALT_DRIVERS", _DRIVERS).split(",")):
+        with suppress(OSError):
+            ctypes.CDLL(name, os.RTLD_NOLOAD)
+            return True
+    return False
+
+
+def is_in_use_by_torch() -> bool:
+    is_initialized = getattr(getattr(sys.modules.get("torch"), "xpu", None), "is_initialized", None)
+    return bool(is_initialized and is_initialized())

@@ -1,10 +1,13 @@
-"""How Intel's driver orders its devices and reads its mask (execution_environment.cpp)."""
+"""How Intel's driver orders its devices and reads its mask (execution_environment.cpp).
+
+A node lists each card, and after it its tiles if it has several. A tile's `instance` is its number.
+A card that a mask leaves only some of its tiles has those there, as in "0+2".
+"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from rankmap._core.records import Gpu, Node
-from rankmap._vendors.intel import tiles
 
 MASK = "ZE_AFFINITY_MASK"
 HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"
@@ -28,12 +31,12 @@ def is_flat(node: Node, env: Mapping[str, str]) -> bool:
     if node.tiles_are_devices is not None:
         return node.tiles_are_devices
     first = node.gpus[0]
-    return first.model in tiles.PONTE_VECCHIO if first.model else bool(tiles.of(node, first))
+    return first.model in PONTE_VECCHIO if first.model else bool(tiles_of(node, first))
 
 
 def cards_in_order(node: Node, env: Mapping[str, str]) -> list[Gpu]:
     by_bus = re.match(r"\s*[+-]?0*[1-9]", env.get(BUS_ORDER, ""))
-    cards = tiles.cards(node)
+    cards = cards_of(node)
     if all(card.pci_bus_id for card in cards):
         return sorted(cards, key=lambda card: (card.integrated and not by_bus, card.pci_bus_id))
     # They are in the driver's default order already, and an integrated GPU is on the first bus.
@@ -43,7 +46,7 @@ def cards_in_order(node: Node, env: Mapping[str, str]) -> list[Gpu]:
 def unmasked(node: Node, env: Mapping[str, str]) -> list[Gpu]:
     cards = cards_in_order(node, env)
     return (
-        [t for card in cards for t in tiles.or_itself(node, card)] if is_flat(node, env) else cards
+        [t for card in cards for t in tiles_or_itself(node, card)] if is_flat(node, env) else cards
     )
 
 
@@ -60,15 +63,15 @@ def pick(value: str, node: Node, env: Mapping[str, str]) -> tuple[list[Gpu], lis
             chosen.update(named)
         else:
             skipped.append(entry)
-    kept = [gpu for gpu in devices if chosen.intersection(tiles.or_itself(node, gpu))]
-    return [tiles.as_one_device(node, gpu, chosen) for gpu in kept], skipped
+    kept = [gpu for gpu in devices if chosen.intersection(tiles_or_itself(node, gpu))]
+    return [as_one_device(node, gpu, chosen) for gpu in kept], skipped
 
 
 def _tiles_named(entry: str, devices: Sequence[Gpu], node: Node, flat: bool) -> Sequence[Gpu]:
     first, *rest = entry.removesuffix(".").split(".")
     if (number := _as_uint32(first)) >= len(devices) or (flat and rest):
         return ()
-    every = tiles.or_itself(node, devices[number])
+    every = tiles_or_itself(node, devices[number])
     if not rest:
         return every
     if (tile := _as_uint32(rest[0])) < len(every) and len(rest) > 2:
@@ -95,3 +98,32 @@ def mask_for(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> str:
         for part in (part for gpu in own for part in gpu.instance.split("+")):
             entries.append(f"{number}.{part}".rstrip("."))
     return ",".join(entries)
+
+
+# Ponte Vecchio's PCI ids, with the tiles that each has.
+PONTE_VECCHIO = {
+    **dict.fromkeys((0x0BD4, 0x0BD5, 0x0BD6, 0x0BD7, 0x0BD8, 0x0B69), 2),
+    **dict.fromkeys((0x0BD0, 0x0BD9, 0x0BDA, 0x0BDB, 0x0B6E), 1),
+}
+
+
+def cards_of(node: Node) -> list[Gpu]:
+    return [gpu for gpu in node.gpus if not gpu.parent]
+
+
+def tiles_of(node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
+    """The tiles that a device is made of. There are none if it is a tile, or a plain card."""
+    every = (tile for tile in node.gpus if tile.parent == gpu.uuid and not gpu.parent)
+    return tuple(t for t in every if not gpu.instance or t.instance in gpu.instance.split("+"))
+
+
+def tiles_or_itself(node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
+    return tiles_of(node, gpu) or (gpu,)
+
+
+def as_one_device(node: Node, card: Gpu, chosen: Collection[Gpu]) -> Gpu:
+    every = tiles_or_itself(node, card)
+    kept = [tile for tile in every if tile in chosen]
+    if len(kept) == len(every):
+        return card
+    return kept[0] if len(kept) == 1 else card._replace(instance="+".join(t.instance for t in kept))

@@ -1,12 +1,17 @@
-"""Which of Intel's GPUs a process sees, and the settings that leave it only some."""
+"""Which of Intel's GPUs a process sees, and the settings that leave it only some.
 
-from collections.abc import Mapping, Sequence
+The driver's mask applies first. SYCL, and so torch, then picks by ONEAPI_DEVICE_SELECTOR.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from rankmap._core.errors import BindError, NoDeviceError
 from rankmap._core.records import Gpu, Labels, Node, VisibleGpus
 from rankmap._core.text import setting
-from rankmap._vendors.intel import selector, settings, tiles
+from rankmap._vendors.intel import settings
 from rankmap._vendors.intel.settings import BUS_ORDER, HIERARCHY, MASK, SELECTOR
 from rankmap._vendors.masks import Mask, numbering, without_looking
 
@@ -27,15 +32,15 @@ def masks(env: Mapping[str, str]) -> list[Mask]:
             Mask(
                 SELECTOR,
                 terms,
-                lambda _, devices, node: selector.pick(terms, devices, node),
-                selector.wants_no_gpu(terms),
+                lambda _, devices, node: _select(terms, devices, node),
+                wants_no_gpu(terms),
             )
         )
     return found
 
 
 def names_gpus(env: Mapping[str, str]) -> bool:
-    return bool(settings.mask_of(env)) or selector.asks_for_level_zero(env.get(SELECTOR, ""))
+    return bool(settings.mask_of(env)) or asks_for_level_zero(env.get(SELECTOR, ""))
 
 
 def visible_gpus(node: Node, env: Mapping[str, str], host: str, labels: Labels) -> VisibleGpus:
@@ -100,7 +105,7 @@ def _hint(variable: str, value: str, node: Node, env: Mapping[str, str]) -> str:
     if "." in value and settings.is_flat(node, env):
         return f", and card.tile needs {HIERARCHY}=COMPOSITE"
     if variable == SELECTOR:
-        return f", and torch uses only those that {selector.EVERY_GPU} names"
+        return f", and torch uses only those that {EVERY_GPU} names"
     return ""
 
 
@@ -119,13 +124,83 @@ def isolating(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> dict[s
         changes[HIERARCHY] = "FLAT" if settings.is_flat(node, env) else "COMPOSITE"
     share_a_card = len({gpu.card for gpu in gpus}) < len(gpus)
     if share_a_card and not settings.is_flat(node, env):
-        if any(tiles.of(node, gpu) for gpu in gpus):
+        if any(settings.tiles_of(node, gpu) for gpu in gpus):
             raise BindError(
                 f"{setting(SELECTOR, env.get(SELECTOR, ''))} gives this rank both cards and tiles, "
                 "and no mask can leave it just those.\nSelect only cards, or only tiles."
             )
         # A selector has split these tiles, and the mask alone would join them again.
         changes[HIERARCHY] = "FLAT"
-    if not selector.takes_all(env.get(SELECTOR, "")):
-        changes[SELECTOR] = selector.EVERY_GPU  # its numbers would count within the new mask
+    if not takes_all(env.get(SELECTOR, "")):
+        changes[SELECTOR] = EVERY_GPU  # its numbers would count within the new mask
     return {MASK: settings.mask_for(gpus, node, {**env, **changes}), **changes}
+
+
+EVERY_GPU = "level_zero:gpu"
+_DEVICE = re.compile(r"(\*|cpu|gpu|fpga|[0-9]{1,9})(?:\.(\*|[0-9]{1,9}))?(\.(?:\*|[0-9]{1,9}))?")
+
+
+class _Term(NamedTuple):
+    discards: bool
+    is_for_level_zero: bool
+    device: str
+    tile: str | None
+
+
+def _written_terms(value: str) -> list[_Term]:
+    terms = []
+    for text in filter(None, value.lower().split(";")):
+        backend, _, devices = text.strip().partition(":")
+        if not devices.strip(","):
+            raise ValueError(f"{text[:40]!r} is not of the form backend:devices")
+        is_ours = backend.removeprefix("!") in ("level_zero", "*")
+        for device in filter(None, devices.split(",")):
+            if not (found := _DEVICE.fullmatch(device.strip())):
+                raise ValueError(f"{device[:40]!r} names no device")
+            if is_ours and found[3]:
+                raise ValueError(f"{device!r} names parts of a tile, which rankmap can't follow")
+            terms.append(_Term(backend.startswith("!"), is_ours, found[1], found[2]))
+    return terms
+
+
+def _terms(value: str) -> list[_Term]:
+    terms = _written_terms(value)
+    return [*terms, _Term(False, True, "*", None)] if all(t.discards for t in terms) else terms
+
+
+def asks_for_level_zero(value: str) -> bool:
+    with suppress(ValueError):
+        return any(term.is_for_level_zero and not term.discards for term in _written_terms(value))
+    return False
+
+
+def wants_no_gpu(value: str) -> bool:
+    with suppress(ValueError):
+        return all(term.discards or term.device in ("cpu", "fpga") for term in _terms(value))
+    return False
+
+
+def takes_all(value: str) -> bool:
+    """Whether it means the same under any mask."""
+    ours = [t for t in _terms(value) if t.is_for_level_zero and t.device not in ("cpu", "fpga")]
+    return not any(term.discards or term.tile or term.device.isdecimal() for term in ours)
+
+
+def _select(value: str, devices: Sequence[Gpu], node: Node) -> list[Gpu]:
+    """The devices keep their order. A selector that can't be read is a ValueError."""
+    terms = [term for term in _terms(value) if term.is_for_level_zero]
+
+    def named(discards: bool) -> Iterator[Gpu]:
+        for number, gpu in enumerate(devices):
+            for term in terms:
+                if term.discards == discards and _matches(term.device, number):
+                    parts = enumerate(settings.tiles_of(node, gpu))
+                    tile = term.tile
+                    yield from [t for n, t in parts if _matches(tile, n)] if tile else [gpu]
+
+    gone = {gpu.uuid for gpu in named(discards=True)}
+    return [gpu for gpu in dict.fromkeys(named(False)) if gone.isdisjoint((gpu.uuid, gpu.parent))]
+
+
+def _matches(pattern: str, number: int) -> bool:
+    return pattern in ("*", "gpu") or (pattern.isdecimal() and int(pattern) == number)

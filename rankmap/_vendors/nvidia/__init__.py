@@ -11,7 +11,7 @@ from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, 
 from rankmap._core.text import host_name
 from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind, taken
 from rankmap._vendors.masks import Mask, leading_number, means_none
-from rankmap._vendors.nvidia import cuda, libcuda, numa, nvml, settings
+from rankmap._vendors.nvidia import cuda, libcuda, nvml, settings
 from rankmap._vendors.nvidia.libcuda import Driver, DriverError
 
 _NCCL_ALLOWS_SLICES = "NCCL_MULTI_RANK_GPU_ENABLE"
@@ -162,7 +162,7 @@ class Nvidia(Vendor):
         )
 
     def numa_nodes(self, coreless: Mapping[int, int]) -> set[int]:
-        return numa.gpu_nodes(self._nvml, coreless)
+        return nvml.gpus_numa_nodes(self._nvml, coreless)
 
     def status(self, gpu: Gpu) -> GpuStatus:
         return self._nvml.status(gpu)
@@ -175,6 +175,9 @@ class Nvidia(Vendor):
 
     def holders(self, gpu: Gpu) -> dict[int, int | None] | None:
         return self._nvml.holders(gpu)
+
+    def process_name(self, pid: int) -> str:
+        return nvml.process_name(pid)
 
     def capability(self, gpu: Gpu) -> tuple[int, int] | None:
         return self._nvml.capability(gpu)

@@ -1,14 +1,17 @@
 """NVIDIA's GPUs through NVML, which needs no context and never reads the mask."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import permutations
 from typing import Any
 
 import pynvml
 
+from rankmap._core import files
 from rankmap._core.records import Gpu, GpuStatus, Node, Reading
 from rankmap._core.text import plain
 from rankmap._vendors.masks import leading_number
@@ -175,6 +178,10 @@ def _name(handle: Any) -> str:
         return plain(error.object.decode(errors="backslashreplace"))
 
 
+def process_name(pid: int) -> str:
+    return os.path.basename(_optional(pynvml.nvmlSystemGetProcessName, pid) or "")
+
+
 def _memory_info(handle: Any) -> Any:
     try:
         # Version 1 counts what the driver reserves for itself as used.
@@ -191,3 +198,32 @@ def _is_unified(handle: Any) -> bool:
             raise
         return bool(error.value == pynvml.NVML_ERROR_NOT_SUPPORTED)
     return False
+
+
+_CARDS = "/proc/driver/nvidia/gpus"
+_COHERENT = re.compile(r"\bG[HB][23]00\b")
+
+
+def gpus_numa_nodes(nvml: Nvml, coreless: Mapping[int, int]) -> set[int]:
+    """Pick from the nodes that have no cores, given with their sizes."""
+    named = set(_in_the_drivers_files())
+    sizes, is_coherent, is_sliced = [], False, False
+    with suppress(NVMLError):
+        for gpu in nvml.survey().gpus:
+            is_coherent = is_coherent or bool(_COHERENT.search(gpu.name))
+            is_sliced = is_sliced or bool(gpu.instance)
+            named.add(nvml.numa_node(gpu))
+            with suppress(NVMLError):
+                sizes.append(nvml.memory(gpu).total)
+    named &= coreless.keys()
+    if is_sliced and (named or is_coherent):  # each slice then has a node of its own
+        return set(coreless)
+    # The driver may list only this job's GPUs. The others' nodes are of the same size.
+    sizes = [coreless[node] for node in named] or sizes
+    alike = {n for n, total in coreless.items() if any(abs(total - s) < s / 10 for s in sizes)}
+    return alike or (set(coreless) if is_coherent else set())
+
+
+def _in_the_drivers_files() -> list[int]:
+    texts = [files.read(f"{_CARDS}/{card}/numa_status") or "" for card in files.names(_CARDS)]
+    return [int(node) for node in re.findall(r"^Node:\s+([0-9]{1,9})$", "\n".join(texts), re.M)]
