@@ -39,7 +39,7 @@ def test_the_tutorial(cluster, gpus):
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     pages = sorted((ROOT / "docs").glob("*.md"))
     assert [page.name for page in pages if f"(docs/{page.name})" not in README] == []
-    for page in [ROOT / "README.md", *pages]:
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *pages]:
         for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)

@@ -130,3 +130,18 @@ def test_a_framework_that_has_no_cap(with_toylib):
     warning = "limit_memory can't cap toylib, which has no limit."
     results = with_toylib.nvidia(2).job(3, code, before=FRAMEWORK)
     assert results == [[ordinal, warning] for ordinal in (0, 1, 0)]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_no_vendor_goes_by_its_place_in_the_list(cluster, step):
+    code = f"""
+        from rankmap import _vendors
+        from rankmap.testing import simulate
+        _vendors.VENDORS[:] = _vendors.VENDORS[::{step}]
+        with simulate("1x8GiB"):
+            shorthand = rankmap.physical_device().kind
+        report([shorthand, rankmap.physical_device().kind])
+    """
+    assert cluster.intel(1).python(code) == ["cuda", "xpu"]
+    assert cluster.python(code, ZE_AFFINITY_MASK="-1") == ["cuda", "cpu"]
+    assert cluster.nvidia(1).with_level_zero().python(code) == ["cuda", "cuda"]

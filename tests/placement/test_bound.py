@@ -97,3 +97,18 @@ def test_the_ranks_of_a_job_that_a_bound_process_launches_get_their_own(cluster)
         report(sorted(printed))
     """
     assert cluster.nvidia(2).python(code) == ["0", "1"]
+
+
+def test_repeated_calls_keep_nothing(cluster):
+    code = """
+        import gc, tracemalloc
+        def traced_after(calls):
+            for _ in range(calls):
+                rankmap.bind()
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
+        tracemalloc.start()
+        early, late = traced_after(20), traced_after(200)
+        report((late - early) / 200)
+    """
+    assert cluster.nvidia(1).python(code) < 100
