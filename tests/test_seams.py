@@ -1,6 +1,9 @@
-"""A new vendor or framework is its own code and one line in a list."""
+"""A new vendor, framework, limit or policy is its own code and one line in a list."""
 
 import pytest
+
+from tests.claimants import Claimant
+from tests.driver.hardware import GIB, Card
 
 VENDOR = """
 from rankmap import _vendors
@@ -74,6 +77,65 @@ from rankmap import _frameworks
 _frameworks.__path__.append(os.path.abspath("adapters"))
 _frameworks.FRAMEWORKS.append("toylib")
 """
+
+
+LIMIT = """
+from rankmap._memory import reading
+from rankmap._memory.ledger import Entry, Pool, context_charge
+
+others = reading._View._pools_of
+
+def with_a_quota(view, gpu, has_context, look):
+    "The job's ranks on one GPU may hold 4 GiB together."
+    yield from others(view, gpu, has_context, look)
+    held = look.held_by(lambda pid: pid == os.getpid() or view.caller.job.has(pid)) or 0
+    key = f"quota of {gpu.uuid}"
+    pool = Pool(key, "device", "cap", "gpu", 4 * GIB - held, 4 * GIB, is_the_jobs=True)
+    yield pool, Entry("rank", key, label="the quota", context=context_charge(has_context))
+
+reading._View._pools_of = with_a_quota
+"""
+POLICY = """
+from functools import partial
+from rankmap._placement import plan, policies
+
+def from_the_last(place, local_size, gpus):
+    return range(gpus - 1 - place, local_size, gpus)
+
+policies.BY_NUMBER["reverse"] = policies.Numbering(from_the_last, "from the last of", "backwards")
+plan.POLICIES["reverse"] = plan.Policy(partial(policies.by_number, "reverse"))
+"""
+
+
+def test_a_limit_holds_in_every_answer_and_others_claims_stay_out_of_it(cluster):
+    code = """
+        refusal = failure(rankmap.bind, comm, need="2GiB")
+        rankmap.bind(comm, isolate=True)
+        avail = rankmap.nbytes_avail_mapper(comm)
+        assert "the quota: (3.0 GiB free - " in avail.explain()
+        report([avail["device"] // MIB, "the quota limits it" in refusal])
+    """
+    with Claimant(cluster.nvidia(Card(40 * GIB))) as stranger:
+        stranger("bind(need='6GiB')")
+        assert cluster.job(2, code, before=LIMIT) == [[(4096 - 2 * 564) // 2, True]] * 2
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [(2, [[[1], 2], [[0], 1], [[1], 2]]), (4, [[[3, 0], 1], [[2], 1], [[1], 1]])],
+)
+def test_a_policy_whose_sharers_and_spare_gpus_are_known_without_comm(cluster, gpus, expected):
+    code = """
+        import torch
+        device = rankmap.bind(comm, policy="reverse")
+        assert "from the last of" in device.reason
+        gib = 8 if device.ordinal == 3 else 1
+        layers = [torch.nn.Linear(1 << 14, 1 << 14, False, "meta") for _ in range(gib)]
+        placement = rankmap.models.plan_placement(torch.nn.Sequential(*layers))
+        report([list(placement.max_memory), rankmap.nbytes_avail_mapper().sharers["device"]])
+    """
+    assert cluster.nvidia(gpus).job(3, code, before=POLICY) == expected
 
 
 def test_a_vendor_in_the_public_calls(cluster):

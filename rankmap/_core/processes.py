@@ -42,6 +42,14 @@ def environment(pid: int | str = "self") -> dict[str, str]:
     return {name: value for name, sign, value in entries if name and sign}
 
 
+def own_bytes(figure: str) -> int:
+    """One of this process's figures, such as VmRSS, or 0 if the kernel doesn't give it.
+
+    psutil goes by pid, which in a pid namespace that keeps the outer /proc is another process's.
+    """
+    return files.sizes("/proc/self/status").get(figure, 0)
+
+
 class Life(NamedTuple):
     """The two facts of a process that psutil doesn't give."""
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import psutil
-
 from rankmap import _vendors
 from rankmap._core import processes
 from rankmap._core.errors import MemoryQueryError
@@ -16,11 +14,11 @@ from rankmap._core.text import size
 from rankmap._job.job import Job
 from rankmap._job.team import Team
 from rankmap._memory.claims import Claim, Claims, who
-from rankmap._memory.ledger import WRAPPER, Drawer, Ledger, Pool, Seat, context_charge, merged
+from rankmap._memory.ledger import WRAPPER, Entry, Ledger, Pool, Seat, context_charge, merged
 from rankmap._node.machine import Machine, Occupancy
 
 _MOST_LOOKS = 4
-_Draws = Iterator[tuple[Pool, Drawer]]
+_Draws = Iterator[tuple[Pool, Entry]]
 
 
 class Caller(NamedTuple):
@@ -78,19 +76,19 @@ def read_ledger(
 class _View:
     """One rank's reading of the pools that it may draw on, and of who else is on them."""
 
-    def __init__(self, caller: Caller, claims: "_Claimants", entries: Sequence[Drawer]) -> None:
-        self._machine, self._rank = caller.machine, caller.team.rank
+    def __init__(self, caller: Caller, claims: "_Claimants", entries: Sequence[Entry]) -> None:
+        self.caller, self._machine = caller, caller.machine
         self._claims, self._entries = claims, entries
         self.pools: dict[str, Pool] = {}
-        self.claimants: dict[tuple[str, str], Drawer] = {}  # by pool and name
-        self.processes: list[Drawer] = []
+        self.claimants: dict[tuple[str, str], Entry] = {}  # by pool and name
+        self.processes: list[Entry] = []
         self.seats: list[Seat] = []
         self.skipped: list[str] = []
 
     def add_disk(self, disk: Reading) -> None:
         pool = Pool(disk.key, "disk", disk.kind, "node", disk.free, disk.total)
-        self.pools[pool.key] = pool._replace(scope="job") if disk.kind == "network" else pool
-        self.seats.append(Seat(None, (Drawer("rank", pool.key, label=disk.source),)))
+        self.pools[pool.key] = pool._replace(scope="nodes") if disk.kind == "network" else pool
+        self.seats.append(Seat(None, (Entry("rank", pool.key, label=disk.source),)))
 
     def add_seat(self, gpu: Gpu | None, skips_unreadable: bool) -> None:
         if gpu is None:
@@ -125,7 +123,7 @@ class _View:
         for each in self._machine.device_readings(gpu):
             usable = each.free + each.used
             pool = Pool(each.key, "device", each.kind, "gpu", each.free, usable, each.spans)
-            draw = Drawer("rank", pool.key, label=f"GPU {gpu.number} ({each.source})")
+            draw = Entry("rank", pool.key, label=f"GPU {gpu.number} ({each.source})")
             yield pool, draw._replace(held=held // ways, context=context, ways=ways)
         yield from self._daemons_cap(gpu, has_context, held)
         if gpu.unified:
@@ -145,29 +143,32 @@ class _View:
             held = (
                 reading.used
             )  # a client's memory may be charged to the daemon, so all may be ours
-        key = f"cap of rank {self._rank} on {gpu.uuid}"
+        key = f"cap of rank {self.caller.team.rank} on {gpu.uuid}"
         pool = Pool(key, "device", "cap", "rank", max(0, cap - held), cap)
         # Most of a context is the daemon's, so a small cap isn't charged the whole estimate.
         context = min(context_charge(has_context), cap // 4)
-        yield pool, Drawer("rank", key, label=variable, held=held, context=context)
+        yield pool, Entry("rank", key, label=variable, held=held, context=context)
 
     def _host_pools(self, context: int) -> _Draws:
-        host, resident = self._machine.host(), psutil.Process().memory_info().rss
+        host, resident = self._machine.host(), processes.own_bytes("VmRSS")
         self.skipped += host.skipped
         for each in host.readings:
             pool = Pool(each.key, "host", each.kind, "node", each.free, each.free + each.used)
-            overhead = 0
+            # Other jobs draw on the RAM of a unified GPU, but not on this job's cgroup.
+            pool, overhead = pool._replace(is_the_jobs=each.kind != "ram"), 0
             if (
                 each.kind == "rlimit"
             ):  # the kernel refuses the very next page, and Python takes some
-                pool = pool._replace(key=f"{each.key} of rank {self._rank}", scope="rank")
+                pool = pool._replace(
+                    key=f"{each.key} of rank {self.caller.team.rank}", scope="rank"
+                )
                 overhead = MARGIN
             elif each.kind == "grant":  # each rank knows only its own use of it
                 pool, overhead = pool._replace(free=each.total), each.used
-            draw = Drawer("rank", pool.key, label=each.source, held=resident)
+            draw = Entry("rank", pool.key, label=each.source, held=resident)
             yield pool, draw._replace(context=context, overhead=overhead)
 
-    def _enter(self, pool: Pool, draw: Drawer, gpu: Gpu | None) -> Drawer:
+    def _enter(self, pool: Pool, draw: Entry, gpu: Gpu | None) -> Entry:
         """Note a pool and its claimants. Return the rank's entry, under its claim if it has one."""
         self.pools[pool.key] = pool
         if gpu is None:
@@ -178,16 +179,15 @@ class _View:
         under = self._claims.covering(os.getpid(), gpu, {each.name for each in found})
         return draw._replace(gpu=gpu.uuid, under=under)
 
-    def _on_pool(self, claimant: Drawer, pool: Pool, gpu: Gpu) -> Iterator[Drawer]:
+    def _on_pool(self, claimant: Entry, pool: Pool, gpu: Gpu) -> Iterator[Entry]:
         """A claimant's entry for one of this rank's pools, if it draws on that."""
         claimed = self._claims.gpus[claimant.gpu]
         parts = [part.uuid for part in self._machine.parts(claimed)]
-        if pool.scope == "rank":
+        is_ours = claimant.is_of_job or self._claims.is_own(claimant)
+        if pool.scope == "rank" or (pool.is_the_jobs and not is_ours):
             return
         if pool.tier == "host":
-            # Other jobs draw on the RAM of a unified GPU, but not on this job's cgroup.
-            is_ours = claimant.is_of_job or self._claims.is_own(claimant)
-            draws_on_it = claimed.unified and (pool.kind == "ram" or is_ours)
+            draws_on_it = claimed.unified
         else:
             draws_on_it = claimed.uuid in (gpu.uuid, pool.key, *pool.spans) or pool.key in parts
         if draws_on_it:
@@ -205,7 +205,7 @@ class _View:
         for pid, nbytes in look.largest_first():
             if pid != os.getpid():
                 under = self._claims.covering(pid, gpu, names)
-                entry = Drawer("process", pool, gpu.uuid, under, held=nbytes // ways, pid=pid)
+                entry = Entry("process", pool, gpu.uuid, under, held=nbytes // ways, pid=pid)
                 self.processes.append(entry)
 
     def _other_process(self, gpu: Gpu, look: Occupancy) -> int | None:
@@ -235,7 +235,7 @@ class _Claimants:
     def is_of_job(self, claim: Claim) -> bool:
         return bool(self._job) and claim.job == self._job
 
-    def is_own(self, claimant: Drawer) -> bool:
+    def is_own(self, claimant: Entry) -> bool:
         return claimant.name in (_name(token, claimant.gpu) for token in self._own)
 
     def _tokens_over(self, pid: int) -> list[str]:
@@ -249,17 +249,17 @@ class _Claimants:
         over = (_name(token, gpu.uuid) for token in self._tokens_over(pid))
         return next((name for name in over if name in names), "")
 
-    def describe(self, claimant: Drawer) -> str:
+    def describe(self, claimant: Entry) -> str:
         uid = next(c.uid for c in self.claims if _name(c.token, claimant.gpu) == claimant.name)
         if claimant.is_open:
             return f"{who(claimant.pid, uid)}, a sharer"
         return f"{who(claimant.pid, uid)}, {size(claimant.promised)} claimed and unspent"
 
-    def look(self) -> list[Drawer]:
+    def look(self) -> list[Entry]:
         """An entry for each claimant on each GPU, as yet for no pool."""
         return [entry for gpu in self.gpus.values() for entry in self._on(gpu)]
 
-    def _on(self, gpu: Gpu) -> Iterator[Drawer]:
+    def _on(self, gpu: Gpu) -> Iterator[Entry]:
         by_name = defaultdict(list)
         for claim in self.claims:
             if gpu.uuid in claim.levels:
@@ -276,7 +276,7 @@ class _Claimants:
         for name in sorted(highest, key=lambda name: -len(self._tokens_over(highest[name].pid))):
             spent[above[name]] += max(highest[name].levels[gpu.uuid], spent[name])
         for name, claim in highest.items():
-            yield Drawer(
+            yield Entry(
                 "claimant",
                 "",
                 gpu.uuid,

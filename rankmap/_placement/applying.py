@@ -86,7 +86,7 @@ def preflight(caller: Caller, gpu: Gpu | None) -> None:
         holder = f"rank {first}" if seat.taken_by is None else f"pid {seat.taken_by}"
         raise cannot_bind(gpu, holder, *taken(_vendors.of(gpu.kind).labels))
     for pool in (ledger.pools[draw.pool] for draw in seat.draws):
-        if pool.scope == "gpu" and pool.free < MARGIN:
+        if pool.kind == "gpu" and pool.free < MARGIN:
             raise cannot_bind(gpu, f"{size(pool.free)} free", *TOO_FULL)
 
 

@@ -1,5 +1,6 @@
 """Which GPUs have room for a node's ranks: the freest policy, and any policy's check of a need."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -93,7 +94,7 @@ class _Step(NamedTuple):
     def choices(self, rank: int, wish: Wish) -> list[Seat]:
         """The seats that have room, with the freest first and an integrated GPU last."""
         own = {seat.gpu for taker, seat in self.granted if taker == rank}
-        in_use = {seat.gpu for _, seat in self.granted}
+        in_use = Counter(seat.gpu for _, seat in self.granted)
         scores = {}
         for place, seat in enumerate(wish.seats):
             is_barred = (
@@ -101,7 +102,7 @@ class _Step(NamedTuple):
             )
             if not is_barred and (room := self.ledger.claimable(seat)) >= wish.need:
                 part = room // (1 + self.ledger.open_claimants(seat))
-                scores[place] = bool(seat.gpu and seat.gpu.integrated), -part
+                scores[place] = bool(seat.gpu and seat.gpu.integrated), -part, in_use[seat.gpu]
         return [wish.seats[place] for place in sorted(scores, key=scores.__getitem__)]
 
     def after(self, rank: int, seat: Seat, need: int) -> "_Step":

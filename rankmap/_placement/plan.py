@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from rankmap._core.records import Assignment, Launch
@@ -27,8 +28,7 @@ class Policy(NamedTuple):
 
 
 POLICIES = {
-    "cyclic": Policy(policies.cyclic),
-    "block": Policy(policies.block),
+    **{name: Policy(partial(policies.by_number, name)) for name in policies.BY_NUMBER},
     "nearest": Policy(policies.nearest, reads_cores=True),
     "topology": Policy(whole_node.plan, reads_topology=True),
     "freest": Policy(freest.plan, reads_ledger=True),

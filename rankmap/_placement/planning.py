@@ -245,7 +245,13 @@ class Shortage(NamedTuple):
         room = f"has room for {size(self._room(seat))} of {size(self.ledger.capacity(seat))}"
         if seat.gpu is None:
             return f"  The host, which is this rank's device, {room}."
-        facts = filter(None, [seat.obstacle, *self._holders(seat.gpu)])
+        facts = [seat.obstacle] if seat.obstacle else []
+        if (
+            seat.draws
+            and self.ledger.pools[(limit := self.ledger.tightest(seat)).pool].kind != "gpu"
+        ):
+            facts.append(f"{limit.label} limits it")
+        facts += self._holders(seat.gpu)
         if causes := "; ".join([*facts, *self.ledger.other_claimants(seat)[:_MOST_HOLDERS]]):
             room += f": {causes}"
         return f"  GPU {seat.gpu.number} {room}."

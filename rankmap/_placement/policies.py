@@ -1,6 +1,8 @@
 """The cyclic, block and nearest policies, and who else a policy puts on a rank's GPU."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from rankmap._core.records import Assignment, Launch, PolicyPosition, VisibleGpus
 from rankmap._core.text import count, ranges
@@ -9,48 +11,63 @@ from rankmap._placement import dealing, nearness
 from rankmap._placement.nearness import Group, Nearness
 from rankmap._placement.requests import NodeRequests, Request
 
-BY_NUMBER = ("cyclic", "block")  # those under which a rank's number alone gives its GPU
+
+class Numbering(NamedTuple):
+    """A policy under which a rank's number alone gives its GPU, so that any rank can tell."""
+
+    ranks_at: Callable[[int, int, int], range]  # given a GPU's place, the local size and the GPUs
+    words: str  # as in "local rank 1 <words> 4 GPUs". It may name {local_size}
+    words_for_groups: str  # where ranks take several GPUs each
+    needs_local_size: bool = False
+
+    def place_of(self, local_rank: int, local_size: int, gpus: int) -> int:
+        size = max(local_size, local_rank + 1)
+        return next(
+            place for place in range(gpus) if local_rank in self.ranks_at(place, size, gpus)
+        )
 
 
-def cyclic(node: NodeRequests) -> dict[int, Assignment]:
-    return _by_number("cyclic", node)
+def _in_turn(place: int, local_size: int, gpus: int) -> range:
+    return range(place, local_size, gpus)
 
 
-def block(node: NodeRequests) -> dict[int, Assignment]:
-    return _by_number("block", node)
+def _in_blocks(place: int, local_size: int, gpus: int) -> range:
+    if local_size <= gpus:
+        return _in_turn(place, local_size, gpus)
+    return range(math.ceil(place * local_size / gpus), math.ceil((place + 1) * local_size / gpus))
 
 
-def _by_number(policy: str, node: NodeRequests) -> dict[int, Assignment]:
+BY_NUMBER = {
+    "cyclic": Numbering(_in_turn, "%", "in turn"),
+    "block": Numbering(_in_blocks, "of {local_size}, in blocks over", "in blocks", True),
+}
+
+
+def by_number(policy: str, node: NodeRequests) -> dict[int, Assignment]:
+    numbering = BY_NUMBER[policy]
+
     def rule(groups: Sequence[Group], ranks: Sequence[int]) -> list[int]:
-        return [ordinal_for(policy, n, len(ranks), len(groups)) for n in range(len(ranks))]
+        return [numbering.place_of(n, len(ranks), len(groups)) for n in range(len(ranks))]
 
     if any(request.gpus != 1 for request in node.requests):
-        how = "in blocks" if policy == "block" else "in turn"
-        return _in_groups(node, rule, how, needs_local_size=policy == "block")
+        return _in_groups(node, rule, numbering.words_for_groups, numbering.needs_local_size)
     return {
         rank: request.fixed or by_local_rank(request.visible, node.launch_of(rank), policy)
         for rank, request in node.to_plan().items()
     }
 
 
-def ordinal_for(policy: str, local_rank: int, local_size: int, gpus: int) -> int:
-    if policy == "block" and local_size > gpus:
-        return local_rank * gpus // local_size
-    return local_rank % gpus
-
-
 def by_local_rank(visible: VisibleGpus, launch: Launch, policy: str = "cyclic") -> Assignment:
-    """One rank's GPU under the cyclic or the block policy, whatever the other ranks see."""
+    """One rank's GPU under a policy that goes by number, whatever the other ranks see."""
     if not visible.gpus:
         return Assignment(reason=visible.origin)
     if launch.local_rank is None and len(visible.gpus) == 1:
         return visible.assign(visible.gpus, f"the only GPU {visible.origin}")
-    local_rank, gpus = local_rank_of(launch), len(visible.gpus)
-    rule = "%"
-    if policy == "block":
-        place_among_all(launch, "The block policy")
-        rule = f"of {launch.local_size}, in blocks over"
-    ordinal = ordinal_for(policy, local_rank, launch.local_size, gpus)
+    numbering, local_rank, gpus = BY_NUMBER[policy], local_rank_of(launch), len(visible.gpus)
+    if numbering.needs_local_size:
+        place_among_all(launch, f"The {policy} policy")
+    ordinal = numbering.place_of(local_rank, launch.local_size, gpus)
+    rule = numbering.words.format(local_size=launch.local_size)
     among = f"{count(gpus, 'GPU')} {visible.origin}"
     reason = f"local rank {local_rank} ({launch.source}) {rule} {among}"
     position = PolicyPosition(policy, ordinal, gpus)
@@ -83,7 +100,7 @@ def nearest(node: NodeRequests) -> dict[int, Assignment]:
     if any(request.gpus != 1 for request in node.requests):
         return _nearest_groups(node)
     launch, known, visible = node.launch, node.known, node.own.visible
-    plan = cyclic(node)
+    plan = by_number("cyclic", node)
     movable = [rank for rank in known if plan[rank].gpu and not known[rank].fixed]
     if obstacle := _obstacle_to_nearest(node, known):
         for rank in movable:
@@ -150,18 +167,13 @@ def absent_on_gpu(
         return absent
     policy, place, gpus = position
     size = launch.local_size
-    if policy in BY_NUMBER and ordinal_for(policy, launch.local_rank, size, gpus) != place:
+    numbering = BY_NUMBER.get(policy)
+    if numbering and numbering.place_of(launch.local_rank, size, gpus) != place:
         return absent  # the device was chosen for another rank, so the others' can't be told
-    if policy not in BY_NUMBER or None in others:
-        return max(0, min(absent, -(-size // gpus) * (1 + len(others)) - readers))
-    loads = [_ranks_at(policy, each, size, gpus) for each in (place, *others) if each is not None]
+    if numbering is None or None in others:  # all that is known is that the loads are even
+        return max(0, min(absent, math.ceil(size / gpus) * (1 + len(others)) - readers))
+    loads = [numbering.ranks_at(each, size, gpus) for each in (place, *others) if each is not None]
     return sum(len(ranks) - sum(rank in ranks for rank in set(present)) for ranks in loads)
-
-
-def _ranks_at(policy: str, place: int, local_size: int, gpus: int) -> range:
-    if policy == "block" and local_size > gpus:
-        return range(-(-place * local_size // gpus), -(-(place + 1) * local_size // gpus))
-    return range(place, local_size, gpus)
 
 
 def absent_on_node(launch: Launch, present: Sequence[int]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rankmap._core.records import Assignment, Gpu, Reading
 from rankmap._job import launchers
 from rankmap._memory import shares
-from rankmap._memory.ledger import Drawer, Ledger, Seat
+from rankmap._memory.ledger import Entry, Ledger, Seat
 from rankmap._memory.reading import Caller, read_ledger
 from rankmap._memory.shares import Shares
 from rankmap._placement import narrowing, policies
@@ -30,9 +30,9 @@ def ledger_of(caller: Caller, mine: Assignment, disk: Reading | None = None) -> 
     ledger = ledger.taken(seat for seats in ledger.seats.values() for seat in seats)
     by_gpu = {each.gpu: each for each in mine.one_by_one()}
     outside = {
-        drawer.pool: drawer
+        entry.pool: entry
         for seat in reversed(ledger.seats[caller.team.rank])
-        for drawer in ranks_outside(caller, ledger, seat, by_gpu.get(seat.gpu, mine))
+        for entry in ranks_outside(caller, ledger, seat, by_gpu.get(seat.gpu, mine))
     }
     return ledger.adding(outside.values())
 
@@ -42,7 +42,7 @@ def seats_of(mine: Assignment) -> list[Gpu | None]:
     return [*mine.gpus] if mine.gpu and mine.gpu.unified else [*mine.gpus, None]
 
 
-def ranks_outside(caller: Caller, ledger: Ledger, seat: Seat, mine: Assignment) -> Iterator[Drawer]:
+def ranks_outside(caller: Caller, ledger: Ledger, seat: Seat, mine: Assignment) -> Iterator[Entry]:
     """If `comm` leaves out some of the job's ranks, they still use memory, so they are counted.
 
     `mine` says how this rank came by the seat's GPU, and so where the others would be.
@@ -52,7 +52,7 @@ def ranks_outside(caller: Caller, ledger: Ledger, seat: Seat, mine: Assignment) 
         pool = ledger.pools[draw.pool]
         inside = ledger.ranks_on(pool.key)
         outside = 0
-        if pool.scope == "job":
+        if pool.scope == "nodes":
             outside = max(on_node, max(caller.launch.job_size, caller.team.size) - inside)
         elif pool.scope == "node":
             outside = on_node

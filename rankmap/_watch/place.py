@@ -44,13 +44,13 @@ def look(state: State, mine: Assignment | None = None) -> Place:
         ledger = ledger_of(caller, mine if is_readable else Assignment())
         seats = ledger.seats[caller.team.rank]
         on_host = next(seat for seat in seats if seat.gpu is None or seat.gpu.unified)
-        place = Place(mine, host=ledger.level(on_host, state.job.has))
+        place = Place(mine, host=ledger.level(on_host, state.job.is_this_rank, state.job.has))
         return _on_a_gpu(place, state.job, ledger, seats[0]) if seats[0].gpu else place
     return Place(mine)
 
 
 def _on_a_gpu(place: Place, job: Job, ledger: Ledger, seat: Seat) -> Place:
-    level = ledger.level(seat, lambda pid: job.is_this_rank(pid) or job.has(pid))
+    level = ledger.level(seat, job.is_this_rank, job.has)
     sharers = shares.of_rank(ledger, [seat], {}).sharers["device"]
     return place._replace(device=level, sharers=sharers)
 

@@ -39,8 +39,20 @@ def allot(loads: Mapping[int, Load], ledger: Ledger) -> dict[int, Fit]:
     """Give a node's ranks GPUs of their own if that fits every model, and shares otherwise.
 
     Each rank chooses among its seats in the ledger, and of equally free ones takes the first. An
-    integrated GPU is used only where the cards can't hold the models.
+    integrated GPU is used only where the cards can't hold the models. A rank keeps to its own claim
+    and part, unless the models fit only if the ranks divide theirs anew.
     """
+    fits = _allot(loads, ledger)
+    if not _all_fit(fits) and _all_fit(pooled := _allot(loads, ledger.pooling_claims())):
+        return pooled
+    return fits
+
+
+def _all_fit(fits: Mapping[int, Fit]) -> bool:
+    return all(fit.homes is not None for fit in fits.values())
+
+
+def _allot(loads: Mapping[int, Load], ledger: Ledger) -> dict[int, Fit]:
     usable = {
         rank: {seat.gpu: seat for seat in ledger.seats[rank] if seat.gpu and not seat.obstacle}
         for rank in loads
@@ -52,7 +64,7 @@ def allot(loads: Mapping[int, Load], ledger: Ledger) -> dict[int, Fit]:
     for seats, may_share in product((on_cards, usable), (False, True)):
         by_uuid = {rank: {gpu.uuid: own[gpu] for gpu in own} for rank, own in seats.items()}
         fits = _in_turn(loads, by_uuid, ledger, may_share)
-        if all(fit.homes is not None for fit in fits.values()):
+        if _all_fit(fits):
             break
     return fits
 

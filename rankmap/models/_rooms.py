@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rankmap._core.records import Assignment, PolicyPosition
-from rankmap._memory.ledger import MODEL, Drawer, Ledger
+from rankmap._memory.ledger import MODEL, Entry, Ledger
 from rankmap._memory.reading import Caller, read_ledger
 from rankmap._placement import policies
 from rankmap._placement.device import Device, assignment_of
@@ -35,15 +35,15 @@ def divide_gpus(
     candidates = _candidates(caller, assignments, team.neighbours(caller.local_rank), auto)
     ledger = read_ledger(caller, [each.gpu for each in candidates], skips_unreadable=True)
 
-    loads, outside = {}, dict[str, Drawer]()
+    loads, outside = {}, dict[str, Entry]()
     bid = team.rank, load, claims, _outside(caller, ledger, candidates)
     for rank, theirs, on_top, assumed in team.neighbours(bid):
         loads[rank] = theirs
         if on_top:
             ledger = ledger.setting_aside(MODEL, rank)
-        for drawer in assumed:
-            if drawer.alike > outside.setdefault(drawer.pool, drawer).alike:
-                outside[drawer.pool] = drawer
+        for entry in assumed:
+            if entry.alike > outside.setdefault(entry.pool, entry).alike:
+                outside[entry.pool] = entry
     homes, rooms = _packing.allot(loads, ledger.adding(outside.values()))[team.rank]
 
     planned = _packing.load_of(load.layers, homes) if homes else {}
@@ -61,14 +61,14 @@ def divide_gpus(
     return Rooms([devices[uuid] for uuid in homes] if homes else None, freest, levels, remarks)
 
 
-def _outside(caller: Caller, ledger: Ledger, candidates: Sequence[Assignment]) -> list[Drawer]:
+def _outside(caller: Caller, ledger: Ledger, candidates: Sequence[Assignment]) -> list[Entry]:
     """The ranks that aren't in the call, and may be on these GPUs."""
     ledger = ledger.taken(seats[0] for seats in ledger.seats.values() if seats)
     may_use_the_host = any(gpu.unified for each in candidates for gpu in each.gpus)
     has_cards = may_use_the_host and not all(gpu.unified for gpu in caller.machine.node().gpus)
     # The ranks that end up on cards draw on the host too, so there they count as if outside.
     beside_cards = replace(ledger, present=(caller.local_rank,))
-    outside: list[Drawer] = []
+    outside: list[Entry] = []
     for seat, mine in zip(ledger.seats[caller.team.rank], candidates, strict=True):
         view = beside_cards if has_cards and mine.gpus[0].unified else ledger
         outside += ranks_outside(caller, view, seat, mine)
@@ -96,7 +96,10 @@ def _candidates(
         place = launch.local_rank % len(cards)
         card = cards[place]._replace(position=PolicyPosition("cyclic", place, len(cards)))
         return [card, own] if own.gpu.integrated else [card]
+    policy, _, gpus = own.position
+    ranks_at = policies.BY_NUMBER[policy].ranks_at
+    spare = [place for place in range(gpus) if not ranks_at(place, launch.local_size, gpus)]
+    mine = spare[launch.local_rank :: launch.local_size]
     # A spare GPU goes to just one rank, as if the node had a GPU for each.
     alone = PolicyPosition("cyclic", launch.local_rank, launch.local_size)
-    spare = (each for each in ordered[1:] if each.ordinal % launch.local_size == launch.local_rank)
-    return [own, *(each._replace(position=alone) for each in spare)]
+    return [own, *(each._replace(position=alone) for each in ordered[1:] if each.ordinal in mine)]

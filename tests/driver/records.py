@@ -2,7 +2,7 @@
 
 from rankmap import _vendors
 from rankmap._core.records import Gpu, Node
-from rankmap._memory.ledger import Drawer, Ledger, Pool, Seat
+from rankmap._memory.ledger import Entry, Ledger, Pool, Seat
 from rankmap._placement.plan import plan_node
 from rankmap._vendors.masks import apply_masks
 
@@ -45,9 +45,7 @@ def seats_on(rooms, context, **options):
     """A ledger of GPUs with these free bytes, by UUID; and a seat on each."""
     pools = {uuid: Pool(uuid, "device", "gpu", "gpu", free, free) for uuid, free in rooms.items()}
     seats = {
-        uuid: Seat(
-            Gpu("cuda", 0, uuid, "", ""), (Drawer("rank", uuid, context=context),), **options
-        )
+        uuid: Seat(Gpu("cuda", 0, uuid, "", ""), (Entry("rank", uuid, context=context),), **options)
         for uuid in rooms
     }
     return Ledger(pools), seats

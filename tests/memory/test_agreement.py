@@ -123,3 +123,18 @@ def test_the_report_of_a_failure_has_the_same_share(cluster):
         done = cluster.command(sys.executable, cluster.script(code))
     assert budget == 768 * MIB
     assert "its share    1.4 GiB" in done.stderr  # with its context
+
+
+@pytest.mark.parametrize("options", [{}, {"policy": "freest"}, {"need": "6GiB"}])
+def test_what_a_ranks_child_holds_is_part_of_its_share_under_watch(cluster, options):
+    code = f"""
+        import glob, subprocess
+        rankmap.bind(**{options})
+        hold = "import rankmap; print(rankmap.bind(), flush=True); input()"
+        with subprocess.Popen([sys.executable, "-c", hold], stdin=-1, stdout=-1) as child:
+            child.stdout.readline()
+            with rankmap.watch(log="logs"):
+                report(json.loads(open(*glob.glob("logs/*")).readline())["share"]["device"])
+            child.communicate(b"\\n")
+    """
+    assert cluster.nvidia(1).python(code) == 8 * GIB

@@ -403,3 +403,17 @@ def test_a_placement_has_its_ranks_own_claim(cluster, start):
         report(room / rankmap.nbytes_avail_mapper()["device"])
     """
     assert 0.99 < cluster.python(code) <= 1
+
+
+def test_freest_spreads_over_gpus_that_have_one_memory(cluster):
+    code = """
+        rankmap.bind(comm, policy="freest", gpus=1 - rank % 2)
+        report([device.ordinal for device in rankmap.own_devices()])
+    """
+    assert cluster.nvidia(*[Card(unified=True)] * 2).job(4, code) == [[0], [], [1], []]
+
+
+def test_a_refusal_names_a_limit_that_is_not_the_gpus_memory(cluster):
+    code = "report(failure(rankmap.bind, need='6GiB'))"
+    error = cluster.nvidia(BIG).python(code, CUDA_MPS_PINNED_DEVICE_MEM_LIMIT="0=4G")
+    assert "of 4.0 GiB: CUDA_MPS_PINNED_DEVICE_MEM_LIMIT limits it" in error

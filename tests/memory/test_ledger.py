@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rankmap._core.records import CONTEXT, MARGIN, PAGE
 from rankmap._memory import shares
-from rankmap._memory.ledger import WRAPPER, Drawer, Ledger, Pool, Seat, merged
+from rankmap._memory.ledger import WRAPPER, Entry, Ledger, Pool, Seat, merged
 from rankmap._placement.freest import Wish, allot
 from rankmap._vendors.nvidia.settings import mps_limit
 from tests.driver.hardware import GIB, MIB
@@ -22,8 +22,8 @@ def pools(gpu="a", free=8 * GIB, context=CONTEXT, host=(("ram", 64 * GIB),)):
         *(Pool(key, "host", "ram", "node", room, room) for key, room in host),
         Pool("disk", "disk", "disk", "node", GIB, GIB),
     ]
-    on_gpu = Seat(NVIDIA.gpus[0], (Drawer("rank", gpu, context=context),))
-    rest = Seat(None, tuple(Drawer("rank", pool.key) for pool in found[1:]))
+    on_gpu = Seat(NVIDIA.gpus[0], (Entry("rank", gpu, context=context),))
+    rest = Seat(None, tuple(Entry("rank", pool.key) for pool in found[1:]))
     return Ledger({pool.key: pool for pool in found}, seats={0: (on_gpu, rest)})
 
 
@@ -108,14 +108,14 @@ CLAIMANTS = st.lists(st.tuples(st.integers(0, 20 * GIB), st.booleans()), max_siz
 def beside(claimants, free):
     """A GPU with claimants, each given as its unspent bytes and whether it named no need."""
     entries = (
-        Drawer("claimant", "a", name=str(n), promised=nbytes, is_open=is_open)
+        Entry("claimant", "a", name=str(n), promised=nbytes, is_open=is_open)
         for n, (nbytes, is_open) in enumerate(claimants)
     )
     return pools(free=free).adding(entries)
 
 
 def seat_under(name):
-    return Seat(NVIDIA.gpus[0], (Drawer("rank", "a", under=name, context=CONTEXT),))
+    return Seat(NVIDIA.gpus[0], (Entry("rank", "a", under=name, context=CONTEXT),))
 
 
 @given(CLAIMANTS, st.integers(0, 3), BYTES)
@@ -138,7 +138,7 @@ def test_a_share_a_room_a_level_and_a_grant_agree(claimants, ranks, free):
     ledger, seat = beside(claimants, free), seat_under("")
     share = ledger.taken([seat] * ranks).share(seat)
     assert ledger.rooms([seat] * ranks) == [share] * ranks
-    level = ledger.taken([seat] * ranks).level(seat, bool)
+    level = ledger.taken([seat] * ranks).level(seat, bool, bool)
     assert share == max(0, level - CONTEXT) // PAGE * PAGE
 
     def is_granted(need):
@@ -151,7 +151,7 @@ def test_a_share_a_room_a_level_and_a_grant_agree(claimants, ranks, free):
 
 
 def test_ranks_outside_the_call_are_under_a_wrapper_around_the_job_but_not_under_a_ranks_own():
-    wrapper = Drawer("claimant", "a", name="w", promised=4 * GIB, kinds=frozenset([WRAPPER]))
+    wrapper = Entry("claimant", "a", name="w", promised=4 * GIB, kinds=frozenset([WRAPPER]))
     (draw,) = seat_under("w").draws
     assert pools().adding([wrapper]).assumed(draw, 1).under == "w"
     assert pools().adding([wrapper._replace(is_of_job=True)]).assumed(draw, 1).under == ""

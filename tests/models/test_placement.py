@@ -188,3 +188,19 @@ def test_the_map_covers_every_tensor_and_keeps_tied_ones_together(name):
 def test_wrong_overheads(overhead, error):
     with pytest.raises(error, match=f"overhead is {overhead!r}"):
         plan_placement(GPT2, overhead=overhead)
+
+
+def test_ranks_that_have_bound_to_the_freest_gpu_still_fit_unequal_models(cluster):
+    code = """
+    rankmap.bind(comm, policy="freest")
+    report(rooms([14, 2][rank], comm, overhead=1))
+    """
+    assert cluster.nvidia(Card(24 * GIB)).job(2, LAYERS + code) == [[[0, 17868]], [[0, 5580]]]
+
+
+def test_a_ranks_earlier_model_takes_no_part_of_its_room(cluster):
+    code = "    report([rooms(gib, overhead=1, claim=True) for gib in (2, 12)][1])"
+    wrapper = "rankmap", "exec", "--need=20GiB", "sh", "-c", '"$@"; exit', "sh"
+    program = cluster.nvidia(Card(24 * GIB)).script(LAYERS + code)
+    done = cluster.command(*wrapper, "python", program)
+    assert cluster.results(program, done, 1) == [[[0, 21248]]]

@@ -232,3 +232,13 @@ def test_a_recording_keeps_the_kinds_of_its_limits(cluster):
     for rank in cluster.report("--simulate", "m.json", "--ranks", 2)[1]["ranks"]:
         assert rank["budget"]["disk"] <= rank["budget"]["host"]
         assert rank["budget"]["host"] // GIB == 3
+
+
+def test_a_proc_in_which_this_pid_says_nothing(cluster):
+    """So it is in a pid namespace that keeps the outer /proc."""
+    code = """
+        os.makedirs(folder := f"root/proc/{os.getpid()}")
+        open(f"{folder}/statm", "w").close()
+        report([failure(rankmap.nbytes_avail_mapper), failure(rankmap.bind, pin_cpus=True)])
+    """
+    assert cluster.nvidia(1).python(code) == ["no error"] * 2

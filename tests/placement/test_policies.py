@@ -33,10 +33,10 @@ def test_the_reason():
     assert choice.reason == "local rank 3 (SLURM_LOCALID) % 2 GPUs in CUDA_VISIBLE_DEVICES=2,3"
 
 
-@given(st.sampled_from(["cyclic", "block"]), st.integers(1, 20), st.integers(1, 8), st.data())
+@given(st.sampled_from(list(policies.BY_NUMBER)), st.integers(1, 20), st.integers(1, 8), st.data())
 def test_absent_sharers_are_counted_exactly(policy, size, gpus, data):
     present = sorted(data.draw(st.sets(st.integers(0, size - 1), min_size=1)))
-    places = [policies.ordinal_for(policy, rank, size, gpus) for rank in range(size)]
+    places = [policies.BY_NUMBER[policy].place_of(rank, size, gpus) for rank in range(size)]
     mine = places[present[0]]
     here = [rank for rank in range(size) if places[rank] == mine]
     spread, readers = PolicyPosition(policy, mine, gpus), len(set(here) & set(present))

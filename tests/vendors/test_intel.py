@@ -1,6 +1,7 @@
 """Intel's GPUs, under the real Level Zero loader and a stand-in driver."""
 
 import json
+import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -740,3 +741,9 @@ def test_an_edited_recording(cluster):
     path.write_text(json.dumps(document))
     with pytest.raises(ValueError, match=r'gpus\[0\].model is "big"'), simulate(path):
         pass
+
+
+def test_a_working_directory_that_has_been_deleted(cluster):
+    code = "import os, rankmap; ask = rankmap.memory; os.mkdir('gone'); os.chdir('gone'); "
+    code += "os.rmdir('../gone'); print(ask().total >> 30)"
+    assert cluster.intel(1).command(sys.executable, "-c", code).stdout == "64\n"
