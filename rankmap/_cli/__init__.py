@@ -9,6 +9,13 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from typing import Any, TextIO, cast
 
+_COMMANDS = {
+    "check": "show every rank's GPU and share of memory, and what is wrong with the job",
+    "exec": "start a program on its rank's GPU",
+    "fit": "show which GPUs a model would be placed on",
+    "report": "show what a job's memory logs say",
+}
+
 
 class GuardedOutput:
     """Keeps the first failure instead of raising it, so that no collective step is cut short."""
@@ -41,14 +48,6 @@ class GuardedOutput:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-
-_COMMANDS = {
-    "check": "show every rank's GPU and share of memory, and what is wrong with the job",
-    "exec": "start a program on its rank's GPU",
-    "fit": "show which GPUs a model would be placed on",
-    "report": "show what a job's memory logs say",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,13 +10,13 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 
-from rankmap._cli import findings, survey
+from rankmap._cli import survey
 from rankmap._cli.arguments import Parser, check_picture, complain, gpu_count
 from rankmap._cli.driver_timeout import GuardedMachine
+from rankmap._cli.findings import Finding, find
 from rankmap._cli.meeting import Meeting, meet
 from rankmap._cli.reports import RankReport, by_node, with_ports
 from rankmap._core.errors import LauncherError, RankmapError
-from rankmap._core.records import Launch
 from rankmap._core.text import host_name
 from rankmap._job.signals import always_collective
 from rankmap._job.team import ALONE, Team
@@ -27,67 +27,65 @@ from rankmap._placement.process import PROCESS, load
 
 # A launcher ends the job when its first process fails, which must not be before rank 0 has spoken.
 _GRACE_SECONDS = 3
+MAX_RANKS = 1_000_000
 
 
 def main(argv: list[str]) -> int:
+    """A rank whose arguments are wrong still meets the others, so that none waits for it."""
     with ExitStack() as stack:
-        return _check(argv, stack)
+        options, complaint = None, ""
+        try:
+            options = _prepare(argv, stack)
+        except (ValueError, RankmapError) as error:
+            complaint = str(error)
+        if options and options.ranks:
+            return _preview(options)
+        try:
+            meeting = meet(lone_needs_mpi=options is not None and not options.simulated)
+        except LauncherError as error:
+            if options:
+                failed = RankReport(0, host_name(), 0, None, errors=(survey.as_finding(error),))
+                return _finish(ALONE, [failed], options, [])
+            meeting = Meeting()
+        try:
+            return _run_together(meeting, options, complaint)
+        except Exception as error:
+            return _abort(meeting.team, error)
 
 
-def _check(argv: list[str], stack: ExitStack) -> int:
-    options, wrong = None, ""
-    try:
-        options = _prepare(argv, stack)
-    except (ValueError, RankmapError) as error:
-        wrong = str(error)
-    if options and options.ranks:
-        return _preview(options)
-    try:
-        meeting = meet(lone_needs_mpi=options is not None and not options.simulated)
-    except LauncherError as error:
-        if options:
-            failed = RankReport(0, host_name(), 0, None, errors=(survey.as_finding(error),))
-            return _finish(ALONE, [failed], options, [])
-        meeting = Meeting()
-    try:
-        return _run_together(meeting, options, wrong)
-    except Exception as error:
-        # The other ranks may be waiting for this one.
-        if isinstance(error, RankmapError):
-            complain("check", error, 1)
-        else:
-            print(traceback.format_exc(), end="", file=sys.stderr, flush=True)
-        if meeting.team.uses_mpi and meeting.team.size > 1:
-            time.sleep(0.2)  # on an abort, a launcher drops the output that it has not passed on
-            sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(1)
-        return 1
+def _abort(team: Team, error: Exception) -> int:
+    """Show this rank's error and end the job, since the other ranks may be waiting for it."""
+    if isinstance(error, RankmapError):
+        complain("check", error, 1)
+    else:
+        print(traceback.format_exc(), end="", file=sys.stderr, flush=True)
+    if team.uses_mpi and team.size > 1:
+        time.sleep(0.2)  # on an abort, a launcher drops the output that it has not passed on
+        sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(1)
+    return 1
 
 
 @always_collective
-def _run_together(meeting: Meeting, options: Namespace | None, wrong: str) -> int:
-    if not _is_a_right_call(meeting.team, options, wrong) or not options:
-        return _leave(meeting.team, 2)
-    return _run(meeting, options)
-
-
-def _is_a_right_call(team: Team, options: Namespace | None, wrong: str) -> bool:
-    """Collective. If any rank's call is wrong, one rank says so."""
+def _run_together(meeting: Meeting, options: Namespace | None, complaint: str) -> int:
+    """Collective. If any rank's arguments are wrong, one rank says so and nothing is checked."""
+    team = meeting.team
     try:
         with team.call("check"):
-            wrong = team.first_complaint(wrong)
-            if not options or wrong:
-                raise ValueError(wrong)
+            complaint = team.first_complaint(complaint)
+            if not options or complaint:
+                raise ValueError(complaint)
             team.require_same(policy=options.policy, allocate=options.allocate)
     except ValueError as error:  # raised on every rank
         with team.call("check"):
             if _speaks(team):
                 complain("check", error, 2)
-        return False
-    return True
+        return _leave(team, 2)
+    return _run(meeting, options)
 
 
 def _run(meeting: Meeting, options: Namespace) -> int:
-    team, remarks = meeting.team, [meeting.over] if meeting.over else []
+    """Collective. Survey every rank, gather what they found, and report it."""
+    team = meeting.team
     mine = survey.this_rank(team, PROCESS.state(), options)
     if not team.has_comm:
         mine = mine._replace(rank=PROCESS.job.launchers_rank())
@@ -96,11 +94,12 @@ def _run(meeting: Meeting, options: Namespace) -> int:
         mine = mine._replace(remarks=(*mine.remarks, note))
     if options.allocate:
         with team.call("check"):
-            sound = not team.on_any_rank(bool(mine.errors))[0]
-        if sound:
+            (has_errors,) = team.on_any_rank(bool(mine.errors))
+        if not has_errors:
             mine = survey.allocate(team, mine, options)
     with team.call("check"):
         reports = team.gather(mine)
+    remarks = [meeting.over] if meeting.over else []
     if options.allocate and not any(each.errors for each in reports):
         remarks.append("every GPU share allocated")
     # Ranks know their node by its first rank.
@@ -122,35 +121,37 @@ def _preview(options: Namespace) -> int:
     return _finish(ALONE, reports, options, remarks)
 
 
-def _policies_applied(reports: Sequence[RankReport]) -> set[str]:
-    assignments = filter(None, (each.assignment for each in reports))
-    return {each.position.policy for each in assignments if each.position}
-
-
 def _finish(
     team: Team, reports: Sequence[RankReport], options: Namespace, remarks: list[str]
 ) -> int:
+    """Collective. One rank prints the report, and all return the same exit status."""
     with team.call("check"):
-        found, status = findings.find(reports), 0
+        found, status = find(reports), 0
         if _speaks(team):
-            from rankmap._cli import check_report  # only the rank that prints pays for rich
-
-            if options.json:
-                document = check_report.document(
-                    reports, found, options.simulated, bool(options.ranks)
-                )
-                print(json.dumps(document))
-            else:
-                marks = ["simulated"] if options.simulated else []
-                if _policies_applied(reports) - {options.policy}:
-                    remarks = [*remarks, f"cyclic, not {options.policy} (--explain says why)"]
-                check_report.show(reports, found, [*marks, *remarks], options.explain)
-            sys.stdout.flush()
+            _print(reports, found, options, remarks)
             if options.draw is not None:
                 status = _draw(by_node(reports)[0], options)
         failing = ("error", "warning") if options.strict else ("error",)
         status = team.broadcast(status or int(any(each.severity in failing for each in found)))
     return _leave(team, status)
+
+
+def _print(
+    reports: Sequence[RankReport], found: Sequence[Finding], options: Namespace, remarks: list[str]
+) -> None:
+    from rankmap._cli import check_report  # only the rank that prints pays for rich
+
+    if options.json:
+        document = check_report.document(reports, found, options.simulated, bool(options.ranks))
+        print(json.dumps(document))
+    else:
+        if options.simulated:
+            remarks = ["simulated", *remarks]
+        positions = (each.assignment.position for each in reports if each.assignment)
+        if any(position.policy != options.policy for position in positions if position):
+            remarks = [*remarks, f"cyclic, not {options.policy} (--explain says why)"]
+        check_report.show(reports, found, remarks, options.explain)
+    sys.stdout.flush()
 
 
 def _draw(node: Sequence[RankReport], options: Namespace) -> int:
@@ -176,9 +177,6 @@ def _leave(team: Team, status: int) -> int:
     if status and team.size == 1 and not _speaks(team):
         time.sleep(_GRACE_SECONDS)
     return status
-
-
-MAX_RANKS = 1_000_000
 
 
 def _parser() -> Parser:
@@ -232,15 +230,11 @@ def _prepare(argv: list[str], stack: ExitStack) -> Namespace:
         if not 1 <= options.nodes <= options.ranks:
             parser.error(f"--nodes is {options.nodes}; it must be from 1 to the number of ranks")
     if options.record is not None and first:
+        launch = None
+        with suppress(LauncherError):  # the check itself reports this
+            launch = PROCESS.job.locate()
         try:
-            machine_file.save(recorded.record(machine, _launch()), options.record)
+            machine_file.save(recorded.record(machine, launch), options.record)
         except OSError as error:
             raise ValueError(f"can't write {options.record!r}: {error.strerror}") from None
     return options
-
-
-def _launch() -> Launch | None:
-    try:
-        return PROCESS.job.locate()
-    except LauncherError:
-        return None  # the check itself reports this

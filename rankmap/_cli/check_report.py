@@ -1,8 +1,8 @@
 """`check`'s report, as a table that fits one screen and as JSON."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 from rankmap import _vendors
@@ -23,10 +23,9 @@ _STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 def document(
     reports: Sequence[RankReport], found: Sequence[Finding], simulated: bool, preview: bool
 ) -> dict[str, Any]:
-    def device(assignment: Assignment, report: RankReport) -> dict[str, Any]:
-        return _device(assignment, report, simulated, preview)
-
-    listed = cache(cpu_list)
+    """What --json prints."""
+    device = partial(_device, simulated=simulated, preview=preview)
+    listed = cache(cpu_list)  # many ranks have the same cores
     return {
         "simulated": simulated,
         "ranks": [
@@ -39,7 +38,7 @@ def document(
                 "devices": [device(each, report) for each in _one_by_one(report)],
                 "cpus": listed(report.cpus) or None,
                 "nic": report.port and report.port.name,
-                "budget": report.shares and {tier: _share(report, tier) for tier in shares.TIERS},
+                "budget": report.shares and {tier: report.share(tier) for tier in shares.TIERS},
                 "sharers": report.shares and report.shares.sharers,
             }
             for report in reports
@@ -50,10 +49,6 @@ def document(
 
 def _one_by_one(report: RankReport) -> list[Assignment]:
     return report.assignment.one_by_one() if report.assignment else []
-
-
-def _share(report: RankReport, tier: str) -> int | None:
-    return report.shares.nbytes[tier] if report.shares and report.shares.is_known(tier) else None
 
 
 def _device(
@@ -76,6 +71,7 @@ def _device(
 def show(
     reports: Sequence[RankReport], found: Sequence[Finding], remarks: Sequence[str], explain: bool
 ) -> None:
+    """Print the title, the table of ranks, their reasons if asked for, and the findings."""
     screen = Screen()
     nodes = by_node(reports)
     drivers = sorted({report.machine.driver for report in reports} - {""})
@@ -83,20 +79,24 @@ def show(
     screen.line(", ".join([job, *remarks, *drivers[:2]]))
     if any(report.assignment for report in reports):
         screen.line()
-        rows = _rows(nodes)
-        unclear = {node[0].node for node in nodes if _has_twin_numbers(node)}
-        table = [_cells(row, row[0].node in unclear) for row in rows[:_MOST_ROWS]]
-        header = [name for name in table[0] if name != "node" or len(nodes) > 1]
-        if not any(report.port for report in reports):
-            header.remove("port")
-        screen.table(header, [[cells[name] for name in header] for cells in table])
-        if more := rows[_MOST_ROWS:]:
-            screen.line(f"and {count(sum(map(len, more)), 'more rank')}; --json lists them all")
+        _table(screen, nodes)
     if explain:
         _explain(screen, reports)
     if found:
         screen.line()
         _findings(screen, found, {report.rank: report.host for report in reports}, len(nodes) > 1)
+
+
+def _table(screen: Screen, nodes: list[list[RankReport]]) -> None:
+    rows = _rows(nodes)
+    unclear = {node[0].node for node in nodes if _has_twin_numbers(node)}
+    table = [_cells(row, row[0].node in unclear) for row in rows[:_MOST_ROWS]]
+    header = [name for name in table[0] if name != "node" or len(nodes) > 1]
+    if not any(report.port for node in nodes for report in node):
+        header.remove("port")
+    screen.table(header, [[cells[name] for name in header] for cells in table])
+    if more := rows[_MOST_ROWS:]:
+        screen.line(f"and {count(sum(map(len, more)), 'more rank')}; --json lists them all")
 
 
 def _kinds(node: list[RankReport]) -> list[tuple[object, ...]]:
@@ -138,50 +138,58 @@ def _has_twin_numbers(node: list[RankReport]) -> bool:
 
 
 def _cells(row: list[RankReport], number_is_unclear: bool) -> dict[str, str]:
-    cells = {
+    """A row of like ranks, by the columns' headings."""
+    readings = [report.memory for report in row if report.memory]
+    ports = list(dict.fromkeys(report.port.name[:20] for report in row if report.port))
+    named_ports = ", ".join(ports) if len(ports) <= 2 else count(len(ports), "port")
+    return {
         "node": ranges((report.node for report in row), 3),
         "rank": ranges((report.rank for report in row), 4),
+        **_device_cells(row, number_is_unclear),
+        "free": _span(each.free for each in readings if each.kind != "unknown"),
+        "sharers": str(row[0].shares.sharers["device"]) if row[0].shares else "-",
+        "device": _span(report.share("device") for report in row),
+        "host": _span(report.share("host") for report in row),
+        "cores": _cores(row),
+        "port": named_ports or "-",
     }
+
+
+def _device_cells(row: list[RankReport], number_is_unclear: bool) -> dict[str, str]:
+    """A row's nodes are alike, so the first stands for all."""
     on_one_node = [report for report in row if report.node == row[0].node]
     assignments = [each for report in on_one_node for each in _one_by_one(report)]
-    if gpus := list({each.gpu.uuid: each.gpu for each in assignments if each.gpu}.values()):
-        labels, number = (
-            _vendors.of(gpus[0].kind).labels,
-            ranges((g.physical_index for g in gpus), 3),
-        )
-        if any(gpu.tile is not None for gpu in gpus):
-            number = ", ".join(g.number for g in gpus) if len(gpus) <= 2 else f"{len(gpus)} GPUs"
-        elif number_is_unclear:
-            number = f"{number} ({gpus[0].uuid[:12]})" if len(gpus) == 1 else f"{len(gpus)} GPUs"
-        ordinals = ranges((each.ordinal for each in assignments), 3)
-        model = short_name(gpus[0].kind, gpus[0].name)[:40]
-        cells |= {"GPU": number, "as": f"{labels.device_prefix}:{ordinals}", "model": model}
-    elif row[0].assignment:
-        cells |= {"GPU": "-", "as": "cpu", "model": "CPU"}
-    else:
-        cells |= {"GPU": "-", "as": "-", "model": "no device"}
-    readings = (report.memory for report in row if report.memory)
-    cells["free"] = _span([each.free for each in readings if each.kind != "unknown"])
-    cells["sharers"] = str(row[0].shares.sharers["device"]) if row[0].shares else "-"
-    for tier in ("device", "host"):
-        shares = (_share(report, tier) for report in row)
-        cells[tier] = _span([share for share in shares if share is not None])
-    names = list(dict.fromkeys(report.port.name[:20] for report in row if report.port))
-    ports = ", ".join(names) if len(names) <= 2 else count(len(names), "port")
-    return cells | {"cores": _cores(row), "port": ports or "-"}
+    gpus = list({each.gpu.uuid: each.gpu for each in assignments if each.gpu}.values())
+    if not gpus:
+        if row[0].assignment:
+            return {"GPU": "-", "as": "cpu", "model": "CPU"}
+        return {"GPU": "-", "as": "-", "model": "no device"}
+    number = ranges((gpu.physical_index for gpu in gpus), 3)
+    if any(gpu.tile is not None for gpu in gpus):
+        number = ", ".join(gpu.number for gpu in gpus) if len(gpus) <= 2 else f"{len(gpus)} GPUs"
+    elif number_is_unclear:
+        number = f"{number} ({gpus[0].uuid[:12]})" if len(gpus) == 1 else f"{len(gpus)} GPUs"
+    prefix = _vendors.of(gpus[0].kind).labels.device_prefix
+    ordinals = ranges((each.ordinal for each in assignments), 3)
+    model = short_name(gpus[0].kind, gpus[0].name)[:40]
+    return {"GPU": number, "as": f"{prefix}:{ordinals}", "model": model}
 
 
 def _cores(row: list[RankReport]) -> str:
     if row[0].cpus and not any(report.is_pinned for report in row):
         return "any"
     parts = cpu_list(frozenset().union(*{report.cpus for report in row})).split(",")
-    return ",".join([*parts[:4], *["..."] * bool(parts[4:])]) or "-"
+    if len(parts) > 4:
+        parts = [*parts[:4], "..."]
+    return ",".join(parts) or "-"
 
 
-def _span(figures: list[int]) -> str:
-    if not figures:
+def _span(figures: Iterable[int | None]) -> str:
+    """Such as `1.5 to 2.0 GiB`."""
+    known = [nbytes for nbytes in figures if nbytes is not None]
+    if not known:
         return "-"
-    low, high = size(min(figures)), size(max(figures))
+    low, high = size(min(known)), size(max(known))
     return low if low == high else f"{low.removesuffix(high[-4:])} to {high}"
 
 

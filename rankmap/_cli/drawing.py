@@ -31,16 +31,18 @@ class _Box(NamedTuple):
     title: str
     site: Site
     ranks: list[RankReport]
+    is_gpu: bool
 
 
 class _Canvas:
     def __init__(self, node: Sequence[RankReport]) -> None:
-        self.figure = Figure()
+        self.node, self.figure = node, Figure()
         self.axes: Any = self.figure.add_axes((0, 0, 1, 1))
         self.axes.axis("off")
         hues = _HUES.split()
         self._colours = {each.rank: f"#{hues[n % len(hues)]}" for n, each in enumerate(node)}
         self.centres: dict[int, tuple[float, float]] = {}  # of the cores, by thread
+        self.tops: dict[int, tuple[float, float]] = {}  # of the boxes, by id
 
     def text(self, x: float, y: float, text: str, size: float = 8, **style: Any) -> None:
         style = {"ha": "center", "va": "center", **style}
@@ -61,40 +63,42 @@ class _Canvas:
 
 
 def draw(node: Sequence[RankReport], title: str, path: str) -> None:
+    """Lay the blocks out in rows, each with its cores, then its GPUs, then its ports."""
     topology, canvas = node[0].topology, _Canvas(node)
-    blocks = [list(cores) for _, cores in groupby(topology.cores, key=lambda core: core[:2])]
-    gpus, ports = _gpus(node, topology), _ports(node, topology)
-    homes = [_by_block(boxes, blocks) for boxes in (gpus, ports)]
-    most = max((len(boxes) for home in homes for boxes in home.values()), default=0)
-    columns = max(min(16, max(map(len, blocks), default=0)), 4 * min(4, most), 8)
-    columns = 8 if len(blocks) > 2 and most <= 2 and max(map(len, blocks)) <= 16 else columns
-    across = max(1, min(len(blocks), _WIDEST // columns))
+    by_numa = groupby(topology.cores, key=lambda core: (core.socket, core.numa))
+    blocks = [list(cores) for _, cores in by_numa]
+    gpus = _gpus(node, topology)
+    homes = [_by_block(gpus, blocks), _by_block(_ports(node, topology), blocks)]
+    most_boxes = max((len(boxes) for home in homes for boxes in home.values()), default=0)
+    most_cores = max(map(len, blocks), default=0)
+    columns = max(min(16, most_cores), 4 * min(4, most_boxes), 8)  # of cores, in a block
+    if len(blocks) > 2 and most_boxes <= 2 and most_cores <= 16:
+        columns = 8
+    across = max(1, min(len(blocks), _WIDEST // columns))  # blocks in a row
 
-    y, anchors = 1.5, {}
+    y = 1.5
     for first in range(0, len(blocks), across):
-        bottom, frames = y, []
-        for place, cores in list(enumerate(blocks))[first : first + across]:
+        bottom, lefts = y, []
+        for place, cores in enumerate(blocks[first : first + across], first):
             x = (place - first) * (columns + 3 * _GAP) + _GAP
             label = f"socket {cores[0].socket}, NUMA node {cores[0].numa}"
             canvas.text(x + _GAP, y + 0.5, label, ha="left")
-            end = _draw_cores(canvas, node, cores, x + _GAP, y + 1, columns) + _GAP
+            end = _draw_cores(canvas, cores, x + _GAP, y + 1, columns) + _GAP
             for home in homes:
                 for n, box in enumerate(home[place]):
                     row, column = divmod(n, columns // 4)
-                    corner = x + _GAP + column * _BOX, end + row * (_BOX_HEIGHT + 0.2)
-                    anchors[id(box)] = _draw_box(canvas, box, *corner, is_gpu=home is homes[0])
+                    left, top = x + _GAP + column * _BOX, end + row * (_BOX_HEIGHT + 0.2)
+                    _draw_box(canvas, box, left, top)
                 end += math.ceil(len(home[place]) / (columns // 4)) * (_BOX_HEIGHT + 0.2)
             bottom = max(bottom, end + 0.2)
-            frames.append(x)
-        for x in frames:
-            canvas.shape(
-                x, y, columns + 2 * _GAP, bottom - y, facecolor="#f6f6f6", edgecolor="#aaa"
-            )
+            lefts.append(x)
+        for x in lefts:
+            canvas.shape(x, y, columns + 2 * _GAP, bottom - y, facecolor="#f6f6f6", ec="#aaa")
         y = bottom + _GAP
     for box in gpus:
         for report in box.ranks:
-            if report.is_far and id(box) in anchors and min(report.cpus) in canvas.centres:
-                xs, ys = zip(canvas.centres[min(report.cpus)], anchors[id(box)], strict=True)
+            if report.is_far and id(box) in canvas.tops and min(report.cpus) in canvas.centres:
+                xs, ys = zip(canvas.centres[min(report.cpus)], canvas.tops[id(box)], strict=True)
                 canvas.axes.plot(xs, ys, "o--", color=_FAR, linewidth=1, markersize=3, zorder=5)
 
     width = max(18, across * (columns + 3 * _GAP) + _GAP)
@@ -118,66 +122,60 @@ def _gpus(node: Sequence[RankReport], topology: Topology) -> list[_Box]:
     # Of a card and its tiles, the card is drawn if a rank has it whole.
     cards = {gpu.parent for gpu in gpus.values()}
     return [
-        _Box(f"GPU {gpu.number}", sites.get(uuid, Site()), users[uuid])
+        _Box(f"GPU {gpu.number}", sites.get(uuid, Site()), users[uuid], is_gpu=True)
         for uuid, gpu in gpus.items()
         if users[uuid] or not (uuid in cards or users[gpu.parent])
     ]
 
 
 def _ports(node: Sequence[RankReport], topology: Topology) -> list[_Box]:
-    return [
-        _Box(port.name[:14], port.site, [r for r in node if r.port and r.port.name == port.name])
-        for port in topology.ports
-    ]
+    boxes = []
+    for port in topology.ports:
+        users = [report for report in node if report.port and report.port.name == port.name]
+        boxes.append(_Box(port.name[:14], port.site, users, is_gpu=False))
+    return boxes
 
 
 def _by_block(boxes: Sequence[_Box], blocks: Sequence[Sequence[Core]]) -> dict[int, list[_Box]]:
     """Each goes under the emptiest of the blocks that it is near."""
     homes: dict[int, list[_Box]] = defaultdict(list)
-    for box in sorted(boxes, key=lambda box: min(box.site.cpus, default=0)) if blocks else ():
-        near = [
-            n for n, cores in enumerate(blocks) if any(box.site.cpus & {*c.threads} for c in cores)
-        ]
+    if not blocks:
+        return homes
+    threads = [{thread for core in cores for thread in core.threads} for cores in blocks]
+    for box in sorted(boxes, key=lambda box: min(box.site.cpus, default=0)):
+        near = [n for n, own in enumerate(threads) if box.site.cpus & own]
         homes[min(near or range(len(blocks)), key=lambda n: len(homes[n]))].append(box)
     return homes
 
 
-def _draw_cores(
-    canvas: _Canvas,
-    node: Sequence[RankReport],
-    cores: Sequence[Core],
-    x: float,
-    y: float,
-    columns: int,
-) -> float:
+def _draw_cores(canvas: _Canvas, cores: Sequence[Core], x: float, y: float, columns: int) -> float:
     """Return where they end."""
     for place, core in enumerate(cores):
         left, top = x + place % columns, y + place // columns
-        users = [report for report in node if not report.cpus.isdisjoint(core.threads)]
+        users = [report for report in canvas.node if not report.cpus.isdisjoint(core.threads)]
         pinned = [report for report in users if report.is_pinned]
         canvas.striped((left, top, 0.92, 0.92), pinned, _ANY if users else _IDLE)
-        if all(report.cpuset.isdisjoint(core.threads) for report in node):
+        if all(report.cpuset.isdisjoint(core.threads) for report in canvas.node):
             canvas.shape(left, top, 0.92, 0.92, fill=False, hatch="////", ec="#bbb", zorder=3)
         canvas.text(left + 0.46, top + 0.48, str(core.threads[0]), 6.5)
         canvas.centres.update(dict.fromkeys(core.threads, (left + 0.46, top + 0.85)))
     return y + math.ceil(len(cores) / columns)
 
 
-def _draw_box(canvas: _Canvas, box: _Box, x: float, y: float, is_gpu: bool) -> tuple[float, float]:
-    """Return the middle of its top."""
+def _draw_box(canvas: _Canvas, box: _Box, x: float, y: float) -> None:
     width = _BOX - 0.1
     canvas.striped((x, y, width, _BOX_HEIGHT), box.ranks, _IDLE)
-    is_far = is_gpu and any(report.is_far for report in box.ranks)
+    is_far = box.is_gpu and any(report.is_far for report in box.ranks)
     if is_far:
         canvas.shape(x, y, width, _BOX_HEIGHT, fill=False, ec=_FAR, linewidth=1.8, zorder=3)
     title = f"{box.title}, far" if is_far else box.title
-    canvas.text(x + width / 2, y + 0.55, title, fontweight="bold" if is_gpu else "normal")
-    users = ranges((report.rank for report in box.ranks), 4)
-    users = f"rank{'s' * (len(box.ranks) > 1)} {users}" if users else "idle"
-    canvas.text(
-        x + width / 2, y + 1.2, users if len(users) < 22 else count(len(box.ranks), "rank"), 7
-    )
-    return x + width / 2, y
+    canvas.text(x + width / 2, y + 0.55, title, fontweight="bold" if box.is_gpu else "normal")
+    noun = "ranks" if len(box.ranks) > 1 else "rank"
+    users = f"{noun} {ranges((report.rank for report in box.ranks), 4)}"
+    if len(users) >= 22:
+        users = count(len(box.ranks), "rank")
+    canvas.text(x + width / 2, y + 1.2, users if box.ranks else "idle", 7)
+    canvas.tops[id(box)] = x + width / 2, y
 
 
 def save(figure: Figure, path: str) -> None:

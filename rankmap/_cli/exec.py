@@ -33,16 +33,9 @@ _BYTES = "RANKMAP_DEVICE_BYTES"
 
 
 def main(argv: list[str]) -> int:
-    parser = _parser()
+    """Work out the rank's part, and become the program. It returns on a dry run or a failure."""
     try:
-        options = parser.parse_args(argv)
-        command = options.program[1:] if options.program[:1] == ["--"] else options.program
-        if not command or not command[0]:
-            parser.error("a program is needed after --")
-        if options.nic and options.policy != "topology":
-            parser.error("--nic needs --policy topology")
-        if options.log == "":
-            parser.error("--log needs a folder")
+        options = _parse(argv)
         state = PROCESS.state()
         machine, caller = state.machine, state.caller()
         mine = _own_part(caller, options)
@@ -50,10 +43,10 @@ def main(argv: list[str]) -> int:
         if options.policy == "topology":
             settings |= _placement(mine, options.nic)
         if options.limit_memory:
-            settings |= _caps(caller, mine, command[0])
+            settings |= _caps(caller, mine, options.command[0])
         if options.dry_run:
             cores = frozenset() if machine.simulated or options.policy == "topology" else mine.cores
-            sys.stdout.write(_as_shell(settings, cores, command, mine.reason))
+            sys.stdout.write(_as_shell(settings, cores, options.command, mine.reason))
             return 0
         if mine.cores and not machine.simulated:
             cpus.pin(mine.cores, ExitStack())
@@ -70,11 +63,11 @@ def main(argv: list[str]) -> int:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        _become(command, env)
+        _become(options.command, env)
     except OSError as error:
         missing = isinstance(error, FileNotFoundError | NotADirectoryError)
         cause = "not found" if missing else error.strerror
-        return complain("exec", f"{plain(command[0])}: {cause}", 127 if missing else 126)
+        return complain("exec", f"{plain(options.command[0])}: {cause}", 127 if missing else 126)
 
 
 def _own_part(caller: Caller, options: Namespace) -> Assignment:
@@ -88,8 +81,8 @@ def _own_part(caller: Caller, options: Namespace) -> Assignment:
 def _caps(caller: Caller, mine: Assignment, program: str) -> dict[str, str]:
     """A variable holds for all of a rank's GPUs, so it has the least of their shares."""
     shares = shares_of(caller, mine).of_devices
-    own = [byte_count(_BYTES, value)] if (value := os.environ.get(_BYTES)) else []
-    shares = [min([share, *own]) for share in shares]
+    if users_cap := os.environ.get(_BYTES):
+        shares = [min(share, byte_count(_BYTES, users_cap)) for share in shares]
     settings = {_BYTES: str(min(shares))}
     if mine.gpu:
         limits = limits_of(caller.machine, mine, shares)
@@ -112,14 +105,17 @@ def _placement(mine: Assignment, nic: bool) -> dict[str, str]:
 def _become(command: list[str], env: Mapping[str, str]) -> NoReturn:
     """As C's execvp, which unlike Python's gives a script with no #! to the shell."""
     name, faults = command[0], []
-    for path in [name] if "/" in name else [os.path.join(d, name) for d in os.get_exec_path(env)]:
+    folders = [""] if "/" in name else os.get_exec_path(env)
+    for folder in folders:
+        path = os.path.join(folder, name)
         try:
             os.execve(path, command, env)
         except OSError as error:
             if error.errno == errno.ENOEXEC:
                 os.execve("/bin/sh", ["/bin/sh", path, *command[1:]], env)
             faults.append(error)
-    raise next((f for f in faults if f.errno not in (errno.ENOENT, errno.ENOTDIR)), faults[-1])
+    refusals = [fault for fault in faults if fault.errno not in (errno.ENOENT, errno.ENOTDIR)]
+    raise refusals[0] if refusals else faults[-1]
 
 
 def _as_shell(
@@ -134,7 +130,8 @@ def _as_shell(
     return plain(f"{shlex.join([*words, *command])}  # {reason}{pinned}") + "\n"
 
 
-def _parser() -> Parser:
+def _parse(argv: list[str]) -> Namespace:
+    """The options, with the program and its arguments in `command`. ValueError if one is wrong."""
     parser = Parser(
         "exec",
         "Start a program that sees only its rank's GPU.",
@@ -159,4 +156,12 @@ def _parser() -> Parser:
     parser.add_argument("--log", metavar="DIR", help="log memory there, for rankmap report")
     parser.add_argument("--dry-run", action="store_true", help="print what would run, and stop")
     parser.add_argument("program", nargs=REMAINDER, help="the program and its arguments")
-    return parser
+    options = parser.parse_args(argv)
+    options.command = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not options.command or not options.command[0]:
+        parser.error("a program is needed after --")
+    if options.nic and options.policy != "topology":
+        parser.error("--nic needs --policy topology")
+    if options.log == "":
+        parser.error("--log needs a folder")
+    return options

@@ -1,6 +1,6 @@
 """What is wrong with a job, slows it, or is worth knowing. docs/findings.md lists the codes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -39,6 +39,12 @@ SEVERITY = {
     "no-gpu": "note",
     "no-mpi": "note",
 }
+_USE_TOPOLOGY = 'Use the topology policy: bind(policy="topology") or exec --policy topology'
+_FEWER_THREADS = "and unset OMP_NUM_THREADS; or lower that to a rank's cores"
+_WIDELY = 1.5  # the largest share over the smallest
+
+_Threads = frozenset[int]
+_Sharers = dict[str, list[RankReport]]  # a node's ranks, by their GPUs' UUIDs
 
 
 class Finding(NamedTuple):
@@ -46,9 +52,6 @@ class Finding(NamedTuple):
     severity: str
     ranks: list[int]
     message: str
-
-
-_Sharers = dict[str, list[RankReport]]
 
 
 def find(reports: Sequence[RankReport]) -> list[Finding]:
@@ -64,6 +67,7 @@ def find(reports: Sequence[RankReport]) -> list[Finding]:
 
 
 def _sightings(reports: Sequence[RankReport]) -> Iterator[Sighting]:
+    """Apply every rule: to each rank, each GPU, each node, and then the whole job."""
     groups: list[list[RankReport]] = []
     for node in by_node(reports):
         sharers: _Sharers = defaultdict(list)
@@ -81,13 +85,15 @@ def _sightings(reports: Sequence[RankReport]) -> Iterator[Sighting]:
             for code, message in _of_gpu(first.gpus[place], first.of_gpus[place], group, pids):
                 yield code, message, group
         yield from _of_node(node, sharers)
-        yield from _slow_on_node(node)
+        yield from _crowded_cores(node)
+        yield from _hidden_gpus([report for report in node if report.gpus])
         groups += sharers.values()
     yield from _of_job(reports, groups)
-    yield from _slow_in_job(reports)
+    yield from _uneven_shares(reports)
 
 
 def _of_rank(report: RankReport) -> Iterator[tuple[str, str]]:
+    """A rank's own errors and remarks, and what its mask, cores and shares show."""
     yield from report.errors
     yield from report.remarks
     if report.ignored:
@@ -97,11 +103,22 @@ def _of_rank(report: RankReport) -> Iterator[tuple[str, str]]:
         )
     if report.assignment and not (report.gpus or report.assignment.abstains or report.errors):
         yield "no-gpu", f"On the CPU, because {report.origin}. --require-gpu forbids that."
+    if report.is_far:
+        near = frozenset().union(*(site.cpus for site in report.sites))
+        fix = f"{_USE_TOPOLOGY}, or change the launcher's binding"
+        if near.isdisjoint(report.cpuset):
+            fix = "Its cpuset has none of those, so ask the scheduler for cores near the GPU"
+        yield (
+            "far-gpu",
+            f"Pinned to {numbered('core', report.cpus)}, but the GPU is near "
+            f"{numbered('core', near)}. {fix}.",
+        )
     if report.shares:
         yield from _of_shares(report.shares)
 
 
 def _of_shares(shares: Shares) -> Iterator[tuple[str, str]]:
+    """Why a share is unknown, is 0, or is less than the hardware would suggest."""
     if unknown := [tier for tier in ("device", "host") if not shares.is_known(tier)]:
         yield (
             "unknown-memory",
@@ -112,7 +129,7 @@ def _of_shares(shares: Shares) -> Iterator[tuple[str, str]]:
         source, others = plain(division.source), division.claimants
         if others:
             listed = "; ".join(others[:3])
-            if others[3:]:
+            if len(others) > 3:
                 listed += f"; and {len(others) - 3} more"
             yield (
                 "claimed-gpu",
@@ -143,6 +160,7 @@ def _of_shares(shares: Shares) -> Iterator[tuple[str, str]]:
 def _of_gpu(
     gpu: Gpu, found: GpuReport, group: list[RankReport], job_pids: set[int]
 ) -> Iterator[tuple[str, str]]:
+    """What concerns `group`, the ranks that use one GPU."""
     first, memory = group[0], found.memory
     assert first.labels
     if len(group) > 1:
@@ -175,7 +193,9 @@ def _of_gpu(
         if foreign * 10 > memory.total:
             others = ((pid, name) for pid, name, _ in found.holders if pid not in job_pids)
             names = [f"pid {pid} {plain(name)}".strip() for pid, name in others]
-            named = f" ({', '.join(names[:3])}{', ...' if names[3:] else ''})" if names else ""
+            if len(names) > 3:
+                names = [*names[:3], "..."]
+            named = f" ({', '.join(names)})" if names else ""
             yield (
                 "gpu-busy",
                 f"GPU {gpu.number} already has {size(foreign)} in use outside this "
@@ -184,6 +204,7 @@ def _of_gpu(
 
 
 def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[Sighting]:
+    """GPUs that idle while others are shared, that are lost, or that go by two numbers."""
     crowded = [report for group in sharers.values() if len(group) > 1 for report in group]
     # Under a device cgroup each rank may list other GPUs.
     gpus = {gpu.uuid: gpu for report in node for gpu in report.machine.gpus} if crowded else {}
@@ -191,9 +212,8 @@ def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[Sighting]:
     in_use = {*sharers, *(gpus[uuid].parent for uuid in sharers if uuid in gpus)}
     if any(report.labels and not report.labels.mixes_integrated for report in crowded):
         in_use |= {gpu.uuid for gpu in gpus.values() if gpu.integrated}  # no mask would add it
-    idle = [
-        g.physical_index for g in gpus.values() if g.uuid not in in_use and g.parent not in sharers
-    ]
+    unused = [gpu for gpu in gpus.values() if gpu.uuid not in in_use]
+    idle = [gpu.physical_index for gpu in unused if gpu.parent not in sharers]
     if idle:
         yield (
             "idle-gpu",
@@ -213,7 +233,7 @@ def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[Sighting]:
         )
     for order in {report.order for report in node}:
         if order != tuple(range(len(order))):
-            also = labels.bus_order and f"; on mixed models {labels.bus_order} also serves"
+            also = f"; on mixed models {labels.bus_order} also serves" if labels.bus_order else ""
             yield (
                 "order-differs",
                 f"{labels.runtime}'s devices {ranges(range(len(order)))}, which masks count by, "
@@ -223,6 +243,7 @@ def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[Sighting]:
 
 
 def _of_job(reports: Sequence[RankReport], groups: list[list[RankReport]]) -> Iterator[Sighting]:
+    """What differs across the job. `groups` has the ranks on each of its GPUs."""
     loads = {len(group) for group in groups}
     if len(loads) > 1:
         least = min(loads)
@@ -232,50 +253,26 @@ def _of_job(reports: Sequence[RankReport], groups: list[list[RankReport]]) -> It
             "Run the same multiple of the GPUs on every node.",
             [report for group in groups if len(group) > least for report in group],
         )
-    drivers: dict[str, list[RankReport]] = defaultdict(list)
+    drivers = Counter(report.machine.driver for report in reports if report.machine.driver)
+    usual = max(drivers, key=lambda driver: drivers[driver], default="")
     for report in reports:
-        if report.machine.driver:
-            drivers[report.machine.driver].append(report)
-    if len(drivers) > 1:
-        usual = max(drivers, key=lambda driver: len(drivers[driver]))
-        for driver, concerned in drivers.items():
-            if driver != usual:
-                yield (
-                    "driver-differs",
-                    f"These ranks have {plain(driver)}, and others have {plain(usual)}. Exclude "
-                    "their nodes, or have the drivers made the same.",
-                    concerned,
-                )
-
-
-_USE_TOPOLOGY = 'Use the topology policy: bind(policy="topology") or exec --policy topology'
-_FEWER_THREADS = "and unset OMP_NUM_THREADS; or lower that to a rank's cores"
-_WIDELY = 1.5  # the largest share over the smallest
-
-_Threads = frozenset[int]
-
-
-def _slow_on_node(node: Sequence[RankReport]) -> Iterator[Sighting]:
-    for report in node:
-        if report.is_far:
-            near = frozenset().union(*(site.cpus for site in report.sites))
-            fix = f"{_USE_TOPOLOGY}, or change the launcher's binding"
-            if near.isdisjoint(report.cpuset):
-                fix = "Its cpuset has none of those, so ask the scheduler for cores near the GPU"
+        if report.machine.driver not in ("", usual):
             yield (
-                "far-gpu",
-                f"Pinned to {numbered('core', report.cpus)}, but the GPU is near "
-                f"{numbered('core', near)}. {fix}.",
+                "driver-differs",
+                f"These ranks have {plain(report.machine.driver)}, and others have {plain(usual)}. "
+                "Exclude their nodes, or have the drivers made the same.",
                 [report],
             )
+
+
+def _crowded_cores(node: Sequence[RankReport]) -> Iterator[Sighting]:
     if any(report.cpus != report.cpuset for report in node):
-        demands = tuple((each.cpus, each.threads, _of_use(each)) for each in node)
+        demands = tuple((each.cpus, each.threads, _useful_cores(each)) for each in node)
         for message, places in _crowds(node[0].topology.cores, demands):
             yield "crowded-cores", message, [node[place] for place in places]
-    yield from _hidden_gpus([report for report in node if report.gpus])
 
 
-def _of_use(report: RankReport) -> _Threads:
+def _useful_cores(report: RankReport) -> _Threads:
     """The cores that would serve a rank. A far one that idles is no waste."""
     near = frozenset().union(*(site.cpus or report.cpuset for site in report.sites))
     return report.cpuset & near or report.cpuset
@@ -328,23 +325,18 @@ def _hidden_gpus(on_gpus: Sequence[RankReport]) -> Iterator[Sighting]:
         yield "hidden-gpus", f"{cause}, which would break NCCL or a GPU-aware MPI. {fix}.", blind
 
 
-def _slow_in_job(reports: Sequence[RankReport]) -> Iterator[Sighting]:
+def _uneven_shares(reports: Sequence[RankReport]) -> Iterator[Sighting]:
     for tier in ("device", "host"):
-        ranks: dict[int, list[RankReport]] = defaultdict(list)
-        for report in reports:
-            shares = report.shares
-            if shares and (report.gpus or tier == "host") and shares.is_known(tier):
-                ranks[shares.nbytes[tier]].append(report)
-        ranks.pop(0, None)  # that is an error of its own
-        if ranks and (most := max(ranks)) > _WIDELY * min(ranks):
+        # A share of 0 is an error of its own.
+        sized = [(each, share) for each in reports if (share := each.share(tier))]
+        if tier == "device":
+            sized = [(each, share) for each, share in sized if each.gpus]
+        most = max((share for _, share in sized), default=0)
+        if smaller := [each for each, share in sized if most > _WIDELY * share]:
+            least = min(share for _, share in sized)
             yield (
                 "uneven-shares",
-                f"The {tier} shares run from {size(min(ranks))} to {size(most)}, and an even split "
+                f"The {tier} shares run from {size(least)} to {size(most)}, and an even split "
                 "of the work is held to the smallest. Divide it by each rank's own share.",
-                [
-                    each
-                    for share, group in ranks.items()
-                    if most > _WIDELY * share
-                    for each in group
-                ],
+                smaller,
             )

@@ -18,6 +18,7 @@ from rankmap.models._demand import Demand
 
 
 def main(argv: list[str]) -> int:
+    """The status is 1 if the model doesn't fit, and 2 if an argument is wrong."""
     parser = Parser("fit", "Show which GPUs a model would be placed on. No weights are downloaded.")
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a Hugging Face id")
@@ -46,6 +47,7 @@ def main(argv: list[str]) -> int:
 
 
 def _plan(options: Namespace) -> dict[str, Any]:
+    """Size the model and place it. The result is what --json prints."""
     simulated = PROCESS.state().machine.simulated
     sized = _size.measure(options.model, options.dtype, options.bits, None)
     demand = _placement.demand_of(sized, options.overhead, options.context, options.batch)
@@ -74,9 +76,10 @@ def _plan(options: Namespace) -> dict[str, Any]:
     except DoesNotFitError as error:
         reason = str(error).partition("\n")[0]  # the rest is advice for Python callers
         return {**document, "fits": False, "reason": reason, "devices": [], "device_map": {}}
+    devices = []
     rooms = placement.max_memory.items()
-    devices = [
-        {
+    for device, load, (key, room) in zip(placement.devices, placement._loads, rooms, strict=True):
+        entry = {
             "kind": device.kind,
             "physical_index": None if device.kind == "cpu" else device.physical_index,
             "ordinal": None if device.kind == "cpu" else device.ordinal,
@@ -86,10 +89,7 @@ def _plan(options: Namespace) -> dict[str, Any]:
             "cache": needs and _cache_on(key, placement.device_map, needs.cache),
             "budget": room,
         }
-        for device, load, (key, room) in zip(
-            placement.devices, placement._loads, rooms, strict=True
-        )
-    ]
+        devices.append(entry)
     outcome = {"reason": placement.reason, "devices": devices, "device_map": placement.device_map}
     return {**document, "fits": True, **outcome}
 
@@ -112,13 +112,15 @@ def _longest_context(demand: Demand) -> int:
 
 
 def _show(document: dict[str, Any]) -> None:
+    """Print `_plan`'s document for people."""
     screen = Screen()
     has_context = document["context"] is not None
     weights = f"{size(document['size'])} in {document['dtype']}"
     if document["quantised"]:
-        weights = f"{'about ' * document['estimate']}{size(document['size'])} quantised"
+        about = "about " if document["estimate"] else ""
+        weights = f"{about}{size(document['size'])} quantised"
     mark = ", on a simulated machine" if document["simulated"] else ""
-    rule = f"with overhead {document['overhead']:g}" if not has_context else "in all"
+    rule = "in all" if has_context else f"with overhead {document['overhead']:g}"
     screen.line(f"{document['model']}: {weights}, {size(document['needed'])} {rule}{mark}")
     if has_context:
         _show_parts(screen, document)
@@ -130,23 +132,22 @@ def _show(document: dict[str, Any]) -> None:
         less = "a shorter --context, a smaller --batch" if has_context else "a lower --overhead"
         screen.line(f"Try a narrower --dtype, --bits, {less}, or more GPUs.")
         return
-    rows = [
-        [
-            "-" if device["kind"] == "cpu" else str(device["physical_index"]),
-            "cpu"
-            if device["kind"] == "cpu"
-            else f"{_vendors.of(device['kind']).labels.device_prefix}:{device['ordinal']}",
-            short_name(device["kind"], device["name"]),
-            size(device["weights"]),
-            *([size(device["cache"])] if has_context else []),
-            size(device["budget"]),
-            f"{(device['weights'] + (device['cache'] or 0)) / max(1, device['budget']):.0%}",
-        ]
-        for device in document["devices"]
-    ]
-    screen.table(
-        ["GPU", "as", "model", "weights", *["cache"] * has_context, "budget", "full"], rows
-    )
+    header = ["GPU", "as", "model", "weights", "cache", "budget", "full"]
+    if not has_context:
+        header.remove("cache")
+    screen.table(header, [_row(device, has_context) for device in document["devices"]])
+
+
+def _row(device: dict[str, Any], has_context: bool) -> list[str]:
+    cells = ["-", "cpu"]
+    if device["kind"] != "cpu":
+        prefix = _vendors.of(device["kind"]).labels.device_prefix
+        cells = [str(device["physical_index"]), f"{prefix}:{device['ordinal']}"]
+    cells += [short_name(device["kind"], device["name"]), size(device["weights"])]
+    if has_context:
+        cells.append(size(device["cache"]))
+    fullness = (device["weights"] + (device["cache"] or 0)) / max(1, device["budget"])
+    return [*cells, size(device["budget"]), f"{fullness:.0%}"]
 
 
 def _show_parts(screen: Screen, document: dict[str, Any]) -> None:

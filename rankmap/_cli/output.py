@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
@@ -35,7 +35,5 @@ class Screen:
         cells = [list(header), *([plain(cell) for cell in row] for row in rows)]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         for row in cells:
-            padded = (
-                cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True)
-            )
+            padded = map(set_cell_size, row, widths)
             self.line(label="  ".join(padded).rstrip(), style="bold" if row is cells[0] else "")

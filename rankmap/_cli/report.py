@@ -14,8 +14,11 @@ from rankmap._core.text import count, duration, numbered, ranges, size
 from rankmap._watch import logfile, summary
 from rankmap._watch.summary import TIERS, Rank, first_to_stop, stopped_together, title
 
+_MOST_ROWS, _MOST_JOBS, _MOST_NAMES = 8, 2, 3
+
 
 def main(argv: list[str]) -> int:
+    """Read the folder's logs, print what they say, and plot the latest job if asked to."""
     parser = Parser("report", "Read the logs that exec --log or watch(log=) wrote.")
     parser.add_argument("folder", metavar="DIR", help="during the run or after it")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
@@ -63,7 +66,7 @@ def _document(jobs: Sequence[Sequence[Rank]], skipped: dict[str, str]) -> dict[s
                 "size": job[0].ranks,
                 "started": min(each.started for each in job),
                 "out_of_memory": any(each.ran_out or each.lost_a_process for each in job),
-                "stopped_first": [each.rank for each in summary.first_to_stop(job)],
+                "stopped_first": [each.rank for each in first_to_stop(job)],
             }
             for job in jobs
         ],
@@ -87,16 +90,14 @@ def _entry(each: Rank) -> dict[str, Any]:
     }
 
 
-_MOST_ROWS, _MOST_JOBS, _MOST_NAMES = 8, 2, 3
-
-
 def _show(jobs: Sequence[Sequence[Rank]], skipped: Mapping[str, str]) -> None:
     screen = Screen()
     if earlier := jobs[:-_MOST_JOBS]:
         if len(earlier) > _MOST_ROWS:
             screen.line(f"{count(len(earlier) - _MOST_ROWS, 'older job')}: see --json")
         for job in earlier[-_MOST_ROWS:]:
-            screen.line(f"{title(job)}{', out of memory' * any(each.ran_out for each in job)}")
+            remark = ", out of memory" if any(each.ran_out for each in job) else ""
+            screen.line(title(job) + remark)
     for number, job in enumerate(jobs[-_MOST_JOBS:]):
         if number or earlier:
             screen.line()
@@ -133,14 +134,17 @@ def _state(each: Rank) -> str:
         return "out of memory"
     if each.state == "killed" and each.status in {-number for number in signal.Signals}:
         return signal.Signals(-(each.status or 0)).name
-    return each.error[:30] or (f"status {each.status}" if each.state == "failed" else each.state)
+    if each.error:
+        return each.error[:30]
+    return f"status {each.status}" if each.state == "failed" else each.state
 
 
 def _table(screen: Screen, job: Sequence[Rank]) -> None:
+    """A row for each rank or, if that is too long, for ranks of like state and fullness."""
     groups = defaultdict(list)
     for each in job:
         likeness = [(round(5 * _fullness(each, t)), each.peak[t] is None) for t in TIERS]
-        key = _state(each), *likeness, each.rank * (len(job) <= _MOST_ROWS)
+        key = each.rank if len(job) <= _MOST_ROWS else (_state(each), *likeness)
         groups[key].append(each)
 
     def urgency(group: list[Rank]) -> tuple[bool, float]:
@@ -150,7 +154,8 @@ def _table(screen: Screen, job: Sequence[Rank]) -> None:
     shown = list(groups.values())
     if len(shown) > _MOST_ROWS:
         shown.sort(key=urgency)
-        shown[_MOST_ROWS - 1 :] = [[each for group in shown[_MOST_ROWS - 1 :] for each in group]]
+        rest = [each for group in shown[_MOST_ROWS - 1 :] for each in group]
+        shown = [*shown[: _MOST_ROWS - 1], rest]
     header = ["rank", "host", "GPU", "device peak", "of share", "host peak", "of share", "state"]
     screen.table(header, map(_row, shown))
 
@@ -176,7 +181,8 @@ def _row(group: Sequence[Rank]) -> list[str]:
         peak, share = worst.peak[tier], worst.share[tier]
         part = "" if peak is None else f"{_fullness(worst, tier):.0%} of "
         absent = "-" if tier == "device" and worst.uuid is None else "unknown"
-        cells += absent if peak is None else size(peak), f"{part}{size(share)}" if share else "-"
+        cells.append(absent if peak is None else size(peak))
+        cells.append(f"{part}{size(share)}" if share else "-")
     return [*cells, states.pop() if len(states) == 1 else "various"]
 
 

@@ -7,7 +7,7 @@ import numpy
 from matplotlib.figure import Figure
 
 from rankmap._cli.drawing import save
-from rankmap._core.text import count, plain, ranges
+from rankmap._core.text import count, numbered, plain
 from rankmap._watch.summary import TIERS, Rank, first_to_stop, title
 
 _POINTS, _MOST_ODD = 400, 5
@@ -18,11 +18,11 @@ _BAND = "#0072b2"
 def draw(job: Sequence[Rank], path: str) -> None:
     start = min(each.started for each in job)
     end = max(1.0, *(each.last_seen - start for each in job))
-    unit, name = next(
-        (u, n)
-        for u, n in ((3600, "hours"), (60, "minutes"), (1, "seconds"))
-        if end > 3 * u or u == 1
-    )
+    unit, name = 1, "seconds"
+    if end > 3 * 3600:
+        unit, name = 3600, "hours"
+    elif end > 3 * 60:
+        unit, name = 60, "minutes"
     tiers = [tier for tier in TIERS if any(each.peak[tier] for each in job)] or ["host"]
     figure = Figure((10, 0.8 + 2.9 * len(tiers)), layout="constrained")
     figure.suptitle(plain(title(job)), fontsize=11, parse_math=False)
@@ -52,7 +52,8 @@ def _odd_ones(ranks: Sequence[Rank], lines: Any, first: set[int]) -> list[int]:
     # Ranks that start a moment apart differ for a moment, which the 95th percentile passes over.
     above = numpy.nanmax(lines, axis=1) - numpy.median(numpy.nanmax(lines, axis=1))
     scores = numpy.maximum(numpy.percentile(gaps, 95, axis=1), above)
-    limit = max(0.1 * middle.max(), 4 * numpy.median(scores) * (len(ranks) > 2), 1 / 64)
+    usual = numpy.median(scores) if len(ranks) > 2 else 0
+    limit = max(0.1 * middle.max(), 4 * usual, 1 / 64)
     is_first = [each.rank in first for each in ranks]
     odd = [n for n in range(len(ranks)) if is_first[n] or scores[n] > limit]
     return sorted(odd, key=lambda n: (not is_first[n], -scores[n]))[:_MOST_ODD]
@@ -61,35 +62,40 @@ def _odd_ones(ranks: Sequence[Rank], lines: Any, first: set[int]) -> list[int]:
 def _panel(
     axes: Any, job: Sequence[Rank], tier: str, grid: Any, unit: int, colours: dict[int, str]
 ) -> None:
+    """Draw one tier. `colours` gives an odd rank the same colour in every panel."""
     axes.set_ylabel(f"{tier} memory, GiB")
     axes.grid(alpha=0.25)
     ranks = [each for each in job if each.series[tier].times]
     if not ranks:
         return
-    lines, xs = (
-        numpy.array([_resampled(each, tier, grid) for each in ranks]),
-        (grid - grid[0]) / unit,
-    )
+    lines = numpy.array([_resampled(each, tier, grid) for each in ranks])
+    xs = (grid - grid[0]) / unit
     first = {each.rank for each in first_to_stop(job)}
     first = first if len(first) < len(job) else set()
     odd = _odd_ones(ranks, lines, first)
     if like := sorted(set(range(len(ranks))) - set(odd)):
         low, high = numpy.fmin.reduce(lines[like]), numpy.fmax.reduce(lines[like])
-        listed = f"rank{'s' * (len(like) > 1)} {ranges(ranks[n].rank for n in like)}"
+        listed = numbered("rank", (ranks[n].rank for n in like))
         label = listed if len(listed) < 24 else count(len(like), "like rank")
         axes.fill_between(xs, low, high, color=_BAND, alpha=0.35, linewidth=1.5, label=label)
-    for each, line in ((ranks[n], lines[n]) for n in odd):
+    for n in odd:
+        each, line = ranks[n], lines[n]
         colour = colours.setdefault(each.rank, _COLOURS[len(colours) % len(_COLOURS)])
-        remark = ", out of memory" if each.ran_out else ", stopped first" * (each.rank in first)
-        remark = remark or ", growing" * (tier in each.growth)
-        label = plain(f"rank {each.rank} on {each.host[:20]}{remark}")
+        label = plain(f"rank {each.rank} on {each.host[:20]}")
+        if each.ran_out:
+            label += ", out of memory"
+        elif each.rank in first:
+            label += ", stopped first"
+        elif tier in each.growth:
+            label += ", growing"
         axes.plot(xs, line, color=colour, linewidth=1.4, label=label)
         if each.rank in first:
             last = numpy.flatnonzero(~numpy.isnan(line))[-1]
             axes.plot(xs[last], line[last], "x", color=colour, markersize=8, markeredgewidth=2)
     top = numpy.nanmax(lines)
     if shares := [share / (1 << 30) for each in ranks if (share := each.share[tier])]:
-        label = f"{'smallest ' * (max(shares) > 1.05 * min(shares))}share, {min(shares):.1f} GiB"
+        noun = "smallest share" if max(shares) > 1.05 * min(shares) else "share"
+        label = f"{noun}, {min(shares):.1f} GiB"
         if min(shares) < 5 * top:
             axes.axhline(min(shares), color="#666666", linestyle="--", linewidth=1, label=label)
             top = max(top, min(shares))

@@ -55,6 +55,9 @@ class RankReport(NamedTuple):
         near = frozenset().union(*(site.cpus or self.cpus for site in self.sites))
         return bool(self.cpus and near) and near.isdisjoint(self.cpus)
 
+    def share(self, tier: str) -> int | None:
+        return self.shares.nbytes[tier] if self.shares and self.shares.is_known(tier) else None
+
 
 # A finding's code and message, and the ranks concerned. A message names no rank or node, so that
 # like findings fold into one.

@@ -17,16 +17,7 @@ from rankmap._budgets.budget import nbytes_avail_mapper
 from rankmap._cli.driver_timeout import SECONDS, or_else_exit
 from rankmap._cli.reports import GpuReport, RankReport, with_ports
 from rankmap._core.errors import LauncherError, MemoryQueryError, RankFailedError, RankmapError
-from rankmap._core.records import (
-    NO_GPUS,
-    Assignment,
-    Cores,
-    Gpu,
-    Labels,
-    Launch,
-    Topology,
-    VisibleGpus,
-)
+from rankmap._core.records import NO_GPUS, Assignment, Cores, Gpu, Launch, Topology, VisibleGpus
 from rankmap._core.text import host_name, size
 from rankmap._job import launcher_table
 from rankmap._job.team import ALONE, Team
@@ -49,6 +40,7 @@ from rankmap._placement.sharers import ranks_outside, seats_of, shares_of
 Errors = list[tuple[str, str]]
 _NO_DEVICE = Assignment()
 _NO_LAUNCH = Launch(None, 1, False, 1, "")
+_CRAYS_SWITCH = "MPICH_GPU_SUPPORT_ENABLED"
 
 
 def as_finding(error: RankmapError) -> tuple[str, str]:
@@ -94,19 +86,19 @@ def this_rank(team: Team, state: State, options: Namespace) -> RankReport:
         report = with_device(report, machine, visible, mine, options.require_gpu, errors)
     with noting(errors), team.call("check"):
         counted = mine if report.memory else _NO_DEVICE
-        shares = shares_of(caller, counted, disk=machine.disk(None))
-        report = report._replace(shares=shares if report.memory else None)
+        own = shares_of(caller, counted, disk=machine.disk(None))
+        report = report._replace(shares=own if report.memory else None)
     with noting(errors):
         topology = machine.topology(report.machine.gpus, launch)
         cores = ("torch" in sys.modules and options.cores) or machine.cores()
         report = with_place(report, topology, cores.pinned, team.rank == leader)
-        threads = {"threads": os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()}
+        outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
         report = report._replace(
-            threads=launcher_table.plain_number(threads, "threads") or 1,
+            threads=launcher_table.plain_number({"threads": outermost}, "threads") or 1,
             port=pci.named_in(os.environ, topology.ports) or report.port,
         )
     if team.uses_mpi and team.size > 1 and report.labels:
-        report = _with_mpi_support(report, report.labels)
+        report = _with_mpi_support(report)
     return report._replace(errors=tuple(dict.fromkeys(errors)))
 
 
@@ -174,10 +166,10 @@ def allocate(team: Team, report: RankReport, options: Namespace) -> RankReport:
         stuck = f"{host_name()} waited {SECONDS} s for the ranks to bind: a GPU driver hangs."
         with or_else_exit(SECONDS, stuck):
             bind(comm, policy=options.policy, gpus=options.gpus)
-        shares = nbytes_avail_mapper(comm).devices
+        by_device = nbytes_avail_mapper(comm).devices
         held: list[object] = []
         with team.call("check --allocate"):  # no rank leaves this block before all have allocated
-            for device, share in shares.items():
+            for device, share in by_device.items():
                 held.append(_hold(device.ordinal, share))
     return report._replace(errors=(*report.errors, *errors))
 
@@ -208,17 +200,17 @@ def _no_framework(cause: object) -> RankmapError:
     return RankmapError(f"--allocate needs {names} ({cause}).\nInstall rankmap's {names} extra.")
 
 
-_CRAYS_SWITCH = "MPICH_GPU_SUPPORT_ENABLED"
-
-
-def _with_mpi_support(report: RankReport, labels: Labels) -> RankReport:
+def _with_mpi_support(report: RankReport) -> RankReport:
     """Ask the running MPI whether it takes buffers that are on a GPU."""
-    mpi = sys.modules["mpi4py.MPI"]
+    mpi, labels = sys.modules["mpi4py.MPI"], report.labels
+    assert labels
     # As the linker would look: what is global, and then what mpi4py's module depends on.
     scopes = ctypes.CDLL(None), ctypes.CDLL(mpi.__file__)
-    found = ([getattr(s, name) for s in scopes if hasattr(s, name)] for name in labels.mpi_queries)
-    answers = [functions[0]() for functions in found if functions]
-    is_aware = any(answer == 1 for answer in answers) if answers else None
+    answers = []
+    for name in labels.mpi_queries:
+        if queries := [getattr(scope, name) for scope in scopes if hasattr(scope, name)]:
+            answers.append(queries[0]())
+    is_aware = 1 in answers if answers else None
     fix = "copy them to the host first, or load a GPU-aware MPI"
     if "CRAY MPICH" in mpi.Get_library_version().upper():
         is_aware = os.environ.get(_CRAYS_SWITCH, "0").strip() not in ("", "0")
@@ -244,11 +236,12 @@ def preview(state: State, options: Namespace) -> list[RankReport]:
     for node, local_size in enumerate(sizes):
         host = f"node{node}"
         for report in worked[local_size]:
-            reports.append(RankReport(len(reports), host, node, *report[3:]))
+            reports.append(report._replace(rank=len(reports), host=host, node=node))
     return reports
 
 
 def _of_node(state: State, local_size: int, options: Namespace) -> list[RankReport]:
+    """The reports of one imagined node. `preview` fills in their ranks and hosts."""
     errors: Errors = []
     machine = state.machine
     launch = Launch(0, local_size, True, options.ranks, "preview")
@@ -265,20 +258,14 @@ def _of_node(state: State, local_size: int, options: Namespace) -> list[RankRepo
     if errors:
         return [RankReport(0, "", 0, rank, errors=tuple(errors)) for rank in range(local_size)]
     plan = [planned[rank] for rank in range(local_size)]
-    reports = _by_gpus(
-        Caller(ALONE, launch, machine, state.job, state.claims), visible, plan, options
-    )
-    return with_ports(
-        [
-            with_place(
-                reports[mine.gpus]._replace(local_rank=rank, assignment=mine),
-                request.topology,
-                requests[rank].cores.threads,
-                is_first=not rank,
-            )
-            for rank, mine in enumerate(plan)
-        ]
-    )
+    caller = Caller(ALONE, launch, machine, state.job, state.claims)
+    by_gpus = _by_gpus(caller, visible, plan, options)
+    reports = []
+    for rank, mine in enumerate(plan):
+        report = by_gpus[mine.gpus]._replace(local_rank=rank, assignment=mine)
+        pinned = requests[rank].cores.threads
+        reports.append(with_place(report, request.topology, pinned, is_first=rank == 0))
+    return with_ports(reports)
 
 
 def _by_gpus(
@@ -304,7 +291,8 @@ def _by_gpus(
     # The node's ranks are all in the ledger, but a network's file system serves other nodes too.
     ledger = replace(ledger, present=tuple(range(len(plan))))
     for gpus, view in views.items():
-        *_, disk = seats = view.seats[0]
+        seats = view.seats[0]
+        disk = seats[-1]
         whole = ledger.adding(ranks_outside(caller, ledger, disk, Assignment()))
         own = shares.of_rank(replace(whole, skipped=view.skipped), seats, {})
         reports[gpus] = reports[gpus]._replace(shares=own)
