@@ -34,11 +34,30 @@ class Diagnosis(NamedTuple):
     facts: dict[str, Any]  # for the log
 
 
+class Failure(NamedTuple):
+    """A GPU at the moment of a failed allocation. What is held includes the contexts."""
+
+    asked: int  # 0 if the error doesn't say
+    held: int
+    share: int
+    sharers: int
+    usable: int  # all that is free or in use
+    free: int
+    cached: int  # held by the rank's allocator, and unused
+    under_cap: int | None  # what a cap on that allocator still allows
+
+    @property
+    def foreign(self) -> int:
+        return max(0, self.usable - self.share * self.sharers)
+
+
 def headline(error: BaseException, place: Place, rank: int, ranks: int, ran_out: bool) -> str:
-    gpus = [f"GPU {gpu.number} ({gpu.name}, {gpu.uuid})" for gpu in place.gpus[:1]]
-    if len(place.gpus) > 1:
-        gpus.append(count(len(place.gpus) - 1, "other"))
-    where = " and ".join(gpus) or ("no GPU" if place.mine else "an unknown GPU")
+    where = "no GPU" if place.mine else "an unknown GPU"
+    if place.gpus:
+        gpu, *others = place.gpus
+        where = f"GPU {gpu.number} ({gpu.name}, {gpu.uuid})"
+        if others:
+            where += f" and {count(len(others), 'other')}"
     what = "ran out of memory" if ran_out else f"failed with {type(error).__name__}"
     return plain(f"rankmap: rank {rank} of {ranks} on {host_name()}, with {where}, {what}.")
 
@@ -75,10 +94,9 @@ def diagnose(error: BaseException, state: State, place: Place, peak: int | None)
     else:
         looks = {gpu: machine.occupancy(gpu) for gpu in place.gpus}
         named = re.search(r"\bGPU ([0-9]+) has", describe_error(error))  # torch's ordinal
-        gpu = next(
-            (each for each in looks if named and machine.ordinal(each) == int(named[1])),
-            min(looks, key=lambda each: getattr(looks[each].reading, "free", 0)),
-        )
+        fullest = min(looks, key=lambda each: getattr(looks[each].reading, "free", 0))
+        blamed = (each for each in looks if named and machine.ordinal(each) == int(named[1]))
+        gpu = next(blamed, fullest)
         rows, facts = _on_a_gpu(state, place, gpu, looks[gpu], asked, peak)
     rows.insert(0, ("asked for", size(asked) if asked else "the error doesn't say"))
     return Diagnosis([plain(f"  {label:13}{text}") for label, text in rows], facts)
@@ -131,7 +149,7 @@ def _on_a_gpu(
     share = place.device
     if share is None or occupancy.reading is None:
         return [*rows, ("its share", "unknown, since the GPU's memory can't be read")], {}
-    _, total, free, used, *_ = occupancy.reading
+    total, free, used = occupancy.reading.total, occupancy.reading.free, occupancy.reading.used
     sharing = f"as one of {place.sharers} ranks" if place.sharers > 1 else "as the only rank"
     rows.append(("its share", f"{size(share)}, {sharing} on a GPU of {size(total)}"))
     rows.append(("free", size(free)))
@@ -161,59 +179,43 @@ def _others(job: Job, occupancy: Occupancy, rest: int, knows_own: bool) -> Itera
         yield f"{size(rest)} in processes that can't be named here{own}"
 
 
-class Failure(NamedTuple):
-    """A GPU at the moment of a failed allocation. What is held includes the contexts."""
-
-    asked: int  # 0 if the error doesn't say
-    held: int
-    share: int
-    sharers: int
-    usable: int  # all that is free or in use
-    free: int
-    cached: int  # held by the rank's allocator, and unused
-    under_cap: int | None  # what a cap on that allocator still allows
-
-    @property
-    def foreign(self) -> int:
-        return max(0, self.usable - self.share * self.sharers)
-
-
 def cure(case: Failure, margin: int) -> str:
-    """`margin` is the most of the free bytes that a driver may withhold."""
+    """The likeliest cure. `margin` is the most of the free bytes that a driver may withhold."""
     room = max(0, case.free - margin)
     is_capped = case.under_cap is not None and case.under_cap < min(room, case.asked)
-    room = min(room, room if case.under_cap is None else case.under_cap)
+    if case.under_cap is not None:
+        room = min(room, case.under_cap)
     # Without a size, all that is known is that the free bytes weren't enough.
-    need = case.held + (case.asked or case.free + 1)
+    need = case.held + (case.asked or case.free + 1) + margin
     if room < case.asked <= room + case.cached and case.cached >= case.held // 20:
         return (
             f"fragmentation. The allocator holds {size(case.cached)} unused, in pieces that are "
             "too small. Allocate the large arrays first or reuse them; for torch, set "
             "PYTORCH_ALLOC_CONF=expandable_segments:True."
         )
-    if is_capped and need + margin <= case.share:
+    if is_capped and need <= case.share:
         return "a higher cap. The allocator's own limit refused this, and the share has room."
     if 0 < case.asked <= room:
         return (
             "unclear, since the GPU has room for this now. Memory was freed as the error rose, or "
             "another process let go of it. A log would show which."
         )
-    if need + margin > case.usable and case.held + case.asked + margin > case.usable:
+    if case.held + case.asked + margin > case.usable:
         return f"a smaller problem, or more GPUs. This one holds only {size(case.usable)} in all."
     alone, is_crowded = case.usable - case.foreign, case.foreign > case.usable // 50
     foreign = f"a foreign process. Others than this job hold {size(case.foreign)} of this GPU"
-    fits_without = need + margin <= case.usable // case.sharers
-    if is_crowded and (fits_without or need + margin > alone or case.sharers == 1):
+    fits_without = need <= case.usable // case.sharers
+    if is_crowded and (fits_without or need > alone or case.sharers == 1):
         also = "" if fits_without or case.sharers == 1 else ", and run fewer ranks on it"
         return f"{foreign}: end them or use another{also}."
     if case.sharers == 1:
         return "a smaller problem, or more GPUs. This rank has the GPU to itself."
-    if need + margin <= case.share:
+    if need <= case.share:
         return (
             "fewer sharers, or bind(limit_memory=True). This rank kept within its share, but "
             "another on its GPU did not."
         )
-    most = min(case.sharers - 1, max(1, alone // (need + margin)))
+    most = min(case.sharers - 1, max(1, alone // need))
     return (
         f"fewer sharers. {count(case.sharers, 'rank')} share this GPU, which has room for "
         f"{most} of this size."

@@ -20,6 +20,10 @@ FORMAT, VERSION = "rankmap-log", 1
 SECONDS = 0.5  # between samples
 # With this few rows, thousands of logs are read in seconds.
 _RECENT, _OLDER, _MOST = 60, 120, 300
+_LONGEST = 8 << 20  # the bytes of a log that are read
+_START = b'{"format":"rankmap-log"'
+_LATEST = 1e11  # in Unix time
+_LARGEST = 1 << 63
 
 
 class Sample(NamedTuple):
@@ -33,6 +37,9 @@ class Sample(NamedTuple):
     host_free: int | None
     cgroup: int | None
     kills: int | None
+
+
+_WIDTH = len(Sample._fields)
 
 
 def thinned(samples: Sequence[Sample]) -> list[Sample]:
@@ -115,7 +122,8 @@ class LogWriter:
     def _rewrite(self) -> None:
         self._samples = thinned(self._samples)
         folder, name = os.path.split(self._path)
-        _write_new(draft := os.path.join(folder, f".{name}"), [self.facts, *self._samples])
+        draft = os.path.join(folder, f".{name}")
+        _write_new(draft, [self.facts, *self._samples])
         os.replace(draft, self._path)
         self._lines = len(self._samples)
 
@@ -133,13 +141,6 @@ def complain_once(job: str, folder: str, error: BaseException) -> None:
         os.write(2, text.encode(errors="replace"))
 
 
-_LONGEST = 8 << 20
-_START = b'{"format":"rankmap-log"'
-_LATEST = 1e11  # in Unix time
-_WIDTH = len(Sample._fields)
-_LARGEST = 1 << 63
-
-
 class Series(NamedTuple):
     """One figure over time, less the samples that lack it."""
 
@@ -149,13 +150,13 @@ class Series(NamedTuple):
 
 class RankLog(NamedTuple):
     name: str
-    job: str
-    rank: int
-    ranks: int
-    host: str
-    started: float
-    facts: dict[str, Any]  # all of them; those below are checked as they are read
-    columns: Sequence[Sequence[Any]]
+    facts: dict[str, Any]  # all of them; the methods check each as it is read
+    columns: Sequence[Sequence[Any]]  # one for each field of `Sample`
+    job: str = ""
+    rank: int = 0
+    ranks: int = 0
+    host: str = ""
+    started: float = 0
 
     def series(self, figure: str) -> Series:
         times, values = self.columns[0], self.columns[Sample._fields.index(figure)]
@@ -212,12 +213,12 @@ def read(folder: str, name: str) -> RankLog | str:
     version = Field(facts).if_sound(lambda facts: facts["version"].number()) or 0
     if version > VERSION:
         return f"its format is version {version}, which needs a newer rankmap"
-    columns = _read_body(rest, facts)
-    log = RankLog(name, "", 0, 0, "", 0, facts, columns)
+    log = RankLog(name, facts, _read_body(rest, facts))
     rank, ranks, started = log.number("rank"), log.number("ranks") or 0, log.time("started")
     if version != VERSION or started is None or rank is None or not 0 <= rank < ranks:
         return "its first line is damaged"
-    return RankLog(name, log.text("job"), rank, ranks, log.text("host"), started, facts, columns)
+    job, host = log.text("job"), log.text("host")
+    return log._replace(job=job, rank=rank, ranks=ranks, host=host, started=started)
 
 
 def _parse(text: bytes) -> Any:
@@ -242,7 +243,9 @@ def _read_body(body: bytes, facts: dict[str, Any]) -> Sequence[Sequence[Any]]:
 
 
 def _columns(rows: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
-    return list(zip(*rows, strict=False))[:_WIDTH] or [()] * _WIDTH
+    if not rows:
+        return [()] * _WIDTH
+    return list(zip(*rows, strict=False))[:_WIDTH]
 
 
 def _are_sound(columns: Sequence[Sequence[Any]]) -> bool:

@@ -27,10 +27,10 @@ class Place(NamedTuple):
         return self.mine.gpus if self.mine else ()
 
     def facts(self) -> dict[str, Any]:
-        gpus = [{"uuid": g.uuid, "index": g.physical_index, "name": g.name} for g in self.gpus]
-        for entry, gpu in zip(gpus, self.gpus, strict=True):
-            if gpu.tile is not None:
-                entry["tile"] = gpu.tile
+        gpus = []
+        for gpu in self.gpus:
+            tile = {} if gpu.tile is None else {"tile": gpu.tile}
+            gpus.append({"uuid": gpu.uuid, "index": gpu.physical_index, "name": gpu.name, **tile})
         return {"gpus": gpus, "share": {"device": self.device, "host": self.host}}
 
 
@@ -66,7 +66,8 @@ def in_fact(state: State, place: Place) -> Place:
             # No plan put it there, so only the driver's list shows which ranks are beside it.
             others = sum(job.has(pid) and not job.is_this_rank(pid) for pid in occupancy.holders)
             ledger = read_ledger(state.caller(), [gpu])
-            ((seat,),) = ledger.seats.values()
+            (seats,) = ledger.seats.values()
+            (seat,) = seats
             ledger = ledger.taken([seat]).adding(ledger.assumed(d, others) for d in seat.draws)
             moved = place._replace(mine=visible.assign([gpu], ""), forsaken=place.gpus[0])
             return _on_a_gpu(moved, job, ledger, seat)

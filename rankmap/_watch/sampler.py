@@ -24,6 +24,7 @@ from rankmap._watch import logfile
 from rankmap._watch.logfile import SECONDS, Sample
 
 _RESIDENT = re.compile(r"VmHWM:\s+([0-9]+) kB\nVmRSS:\s+([0-9]+) kB")
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # linux/pidfd.h, from 6.15
 
 
 class Meter:
@@ -68,7 +69,8 @@ class Meter:
         return []
 
     def _resident(self, family: set[int]) -> int | None:
-        total, before, self._high_water = 0, self._high_water, {}
+        total, before = 0, self._high_water
+        self._high_water = {}
         for pid in family:
             if found := _RESIDENT.search(files.read(f"/proc/{pid}/status") or ""):
                 high_water, resident = (int(kib) << 10 for kib in found.groups())
@@ -76,9 +78,6 @@ class Meter:
                 # If that mark has moved, there was a peak between two samples.
                 total += resident if high_water == before.get(pid) else high_water
         return total or None
-
-
-_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # linux/pidfd.h, from 6.15
 
 
 class ExitWatcher(threading.Thread):
@@ -110,9 +109,8 @@ class ExitWatcher(threading.Thread):
         status = life.status if life and life.born == self._born else None
         if status is None and handles:
             with suppress(OSError):
-                answer = fcntl.ioctl(
-                    handles[0], _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT)
-                )
+                question = struct.pack("Q56x", _PIDFD_INFO_EXIT)
+                answer = fcntl.ioctl(handles[0], _PIDFD_GET_INFO, question)
                 mask, code = struct.unpack("Q52xi", answer)
                 status = code if mask & _PIDFD_INFO_EXIT else None
         return None if status is None else os.waitstatus_to_exitcode(status)

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 from rankmap._core.records import MIB
@@ -17,6 +17,10 @@ _ROOM = {"device": "gpu_free", "host": "host_free"}
 _SILENT_SECONDS = 10
 _DYING_SECONDS = 10  # a large process takes a while to go once it is killed
 _SIGKILL = 9
+# Growth is steady if it shows in each part of a stretch that is long enough.
+_PARTS = 4
+_SHORTEST_SECONDS = 2.5
+_LEAST_GROWTH = 16 * MIB
 
 
 class Growth(NamedTuple):
@@ -26,7 +30,7 @@ class Growth(NamedTuple):
 
 @dataclass
 class Rank:
-    name: str
+    process: int | str  # its pid, or failing that its log's name
     job: str
     rank: int
     ranks: int
@@ -49,7 +53,6 @@ class Rank:
     cgroup: str
     kills: list[float]  # when the kernel killed some process of its cgroup
     series: dict[str, Series]  # only for a picture
-    pid: int | None
 
     @property
     def lost_a_process(self) -> bool:
@@ -62,6 +65,7 @@ class Rank:
 
 
 def of_rank(log: RankLog, now: float, keeps_series: bool) -> Rank:
+    """Sum up one log: how and when the rank ended, its peaks, and whether they were growing."""
     series = {tier: log.series(tier) for tier in TIERS}
     peak = {tier: max(series[tier].values, default=None) for tier in TIERS}
     if (exact := log.number("device_peak")) is not None:
@@ -81,30 +85,29 @@ def of_rank(log: RankLog, now: float, keeps_series: bool) -> Rank:
     growth = {tier: _growth(series[tier], rooms[tier]) for tier in TIERS}
     full = (tier for tier in TIERS if _is_nearly_full(rooms[tier], share[tier]))
     return Rank(
-        log.name,
-        log.job,
-        log.rank,
-        log.ranks,
-        log.host,
-        log.text("gpus", "uuid") or None,
-        log.number("gpus", "index"),
-        log.number("gpus", "tile"),
-        log.started,
-        last_seen,
-        state,
-        status,
-        log.text("error"),
-        log.facts.get("is_echo") is True,
-        log.text("ran_out") if log.text("ran_out") in TIERS else "",
-        log.number("asked"),
-        peak,
-        share,
-        {tier: found for tier, found in growth.items() if found},
-        next(full, ""),
-        log.text("cgroup"),
-        list(_kills(log, last_seen)),
-        series if keeps_series else {},
-        log.number("pid"),
+        process=log.number("pid") or log.name,
+        job=log.job,
+        rank=log.rank,
+        ranks=log.ranks,
+        host=log.host,
+        uuid=log.text("gpus", "uuid") or None,
+        gpu=log.number("gpus", "index"),
+        tile=log.number("gpus", "tile"),
+        started=log.started,
+        last_seen=last_seen,
+        state=state,
+        status=status,
+        error=log.text("error"),
+        is_echo=log.facts.get("is_echo") is True,
+        ran_out=log.text("ran_out") if log.text("ran_out") in TIERS else "",
+        asked=log.number("asked"),
+        peak=peak,
+        share=share,
+        growth={tier: found for tier, found in growth.items() if found},
+        nearly_full=next(full, ""),
+        cgroup=log.text("cgroup"),
+        kills=list(_kills(log, last_seen)),
+        series=series if keeps_series else {},
     )
 
 
@@ -126,17 +129,19 @@ def _is_nearly_full(room: Series, share: int | None) -> bool:
     if not last or not share:
         return False
     lowest = last.index(min(last))
-    return last[lowest] <= max(share // 20, last[lowest - 1] - last[lowest] if lowest else 0)
+    step = last[lowest - 1] - last[lowest] if lowest else 0
+    return last[lowest] <= max(share // 20, step)
 
 
 def _kills(log: RankLog, last_seen: float) -> Iterator[float]:
+    """The time of each kill in the cgroup, from the rises in the kernel's count."""
     times, counts = log.series("kills")
     before, after = log.number("earlier_kills"), log.number("kills")
     if before is None or max(counts, default=before) == before == (after or before):
         return
     moments = [log.started + seconds for seconds in times]
     for moment, killed in zip([*moments, last_seen], [*counts, after or 0], strict=True):
-        yield from [moment] * int(min(killed - before, 1000))
+        yield from repeat(moment, min(killed - before, 1000))
         before = max(before, killed)
 
 
@@ -166,18 +171,18 @@ def _as_one(logs: Sequence[Rank]) -> Rank:
 def by_job(ranks: Iterable[Rank]) -> list[list[Rank]]:
     """Oldest first. Where a launcher has used a name again, a rank that repeats starts a job."""
     jobs: list[dict[int, Rank]] = []
-    latest: dict[str, dict[int, Rank]] = {}
-    uses: dict[str, int] = defaultdict(int)
+    by_name: dict[str, list[dict[int, Rank]]] = defaultdict(list)
     by_process = defaultdict(list)
     for each in sorted(ranks, key=lambda each: each.started):
-        by_process[each.job, each.rank, each.host, each.pid or each.name].append(each)
+        by_process[each.job, each.rank, each.host, each.process].append(each)
     for each in map(_as_one, by_process.values()):
-        key = each.job
-        if key not in latest or each.rank in latest[key]:
+        namesakes = by_name[each.job]
+        if not namesakes or each.rank in namesakes[-1]:
             jobs.append({})
-            latest[key], uses[key] = jobs[-1], uses[key] + 1
-        latest[key][each.rank] = each
-        each.job = key if uses[key] == 1 else f"{key}.{uses[key]}"
+            namesakes.append(jobs[-1])
+        namesakes[-1][each.rank] = each
+        if len(namesakes) > 1:
+            each.job += f".{len(namesakes)}"
     whole = [[job[rank] for rank in sorted(job)] for job in jobs]
     for job in whole:
         _blame_the_kernel(job)
@@ -191,14 +196,9 @@ def _blame_the_kernel(job: Sequence[Rank]) -> None:
         groups[each.host, each.cgroup].append(each)
     for members in groups.values():
         kills = max((each.kills for each in members), key=len)
+        unexplained = [each for each in members if each.has_stopped_badly and not each.error]
         # A shell passes on its child's death as 128 and the signal.
-        suspects = [
-            each
-            for each in members
-            if each.has_stopped_badly
-            and not each.error
-            and each.status in (None, -_SIGKILL, 128 + _SIGKILL)
-        ]
+        suspects = [s for s in unexplained if s.status in (None, -_SIGKILL, 128 + _SIGKILL)]
         suspects.sort(key=lambda each: each.last_seen)
         for moment in kills:
             near = (s for s in suspects if -2 < s.last_seen - moment < _DYING_SECONDS)
@@ -227,14 +227,10 @@ def first_to_stop(job: Sequence[Rank]) -> list[Rank]:
         return stopped_together(job, 0.5)
     # At an abort a launcher kills in its own order, perhaps the rank that called it last.
     at_once = [each for each in stopped_together(job, 0.05) if not each.error]
-    failed = [each for each in at_once if each.state == "failed"]
+    if failed := [each for each in at_once if each.state == "failed"]:
+        return failed
     full = [each for each in at_once if each.nearly_full]
-    return failed or (full if 0 < len(full) < len(at_once) else stopped_together(job, 0.0002))
-
-
-_PARTS = 4
-_SHORTEST_SECONDS = 2.5
-_LEAST_GROWTH = 16 * MIB
+    return full if 0 < len(full) < len(at_once) else stopped_together(job, 0.0002)
 
 
 def steady_rate(times: Sequence[float], values: Sequence[int]) -> float | None:
@@ -242,7 +238,9 @@ def steady_rate(times: Sequence[float], values: Sequence[int]) -> float | None:
 
     Peaks see through a sawtooth, and the first third of a run is left out as its warm-up.
     """
-    for part in (2 / 3, 1 / 4) if times else ():
+    if not times:
+        return None
+    for part in (2 / 3, 1 / 4):
         span = (times[-1] - times[0]) * part
         edges = [bisect_left(times, times[-1] - span * n / _PARTS) for n in range(_PARTS, 0, -1)]
         edges.append(len(times))

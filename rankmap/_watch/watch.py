@@ -46,16 +46,15 @@ def watch(
     """
     if log is not None and not isinstance(log, str | bytes | os.PathLike):
         raise TypeError(f"log is {log!r}; it must be the path of a folder.")
-    team = PROCESS.teams.of(comm)
-    uses_torch = team.has_comm and not team.uses_mpi
-    return _Watch(
-        comm if team.uses_mpi else None, uses_torch, None if log is None else os.fsdecode(log)
-    )
+    return _Watch(comm, None if log is None else os.fsdecode(log))
 
 
 class _Watch:
-    def __init__(self, comm: Any, uses_torch: bool, folder: str | None) -> None:
-        self._comm, self._uses_torch, self._folder = comm, uses_torch, folder
+    def __init__(self, comm: Any, folder: str | None) -> None:
+        team = PROCESS.teams.of(comm)
+        self._comm: Any = comm if team.uses_mpi else None
+        self._uses_torch = team.has_comm and not team.uses_mpi
+        self._folder = folder
         self._log: Log | None = None
         self._alarm: ending.Alarm | None = None
 
@@ -75,6 +74,7 @@ class _Watch:
                 self._log.move(self._place)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Report an error, and end the job if it has other ranks. If not, the error goes on."""
         self._state.listeners.remove(self._follow)
         if os.getpid() != self._pid:  # a forked child is no rank
             return
@@ -126,8 +126,9 @@ class _Watch:
             facts["ran_out"] = failure.tier_of(error, self._place)
             facts["asked"] = failure.asked_for(error) or None
             found = _attempt(lambda: failure.diagnose(error, self._state, self._place, peak), 1)
-            lines += found.lines if found else ["  Its memory couldn't be read in time."]
-            facts |= found.facts if found else {}
+            found = found or failure.Diagnosis(["  Its memory couldn't be read in time."], {})
+            lines += found.lines
+            facts |= found.facts
         if log := self._log:
             _attempt(lambda: log.close(facts), 0.4)
         was_reported = vars(error).get(_REPORTED)  # by a watch inside this one
