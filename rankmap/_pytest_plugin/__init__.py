@@ -73,7 +73,8 @@ def _is_used_by(item: pytest.Item) -> bool:
 
 
 def _is_old() -> bool:
-    return pytest.__version__.partition(".")[0] in set("1234567")
+    major = pytest.__version__.partition(".")[0]
+    return major.isdecimal() and 1 <= int(major) < 8
 
 
 def _run(config: pytest.Config) -> Run:
@@ -106,6 +107,7 @@ def rankmap_budget(request: pytest.FixtureRequest, rankmap_device: Device) -> Bu
 
 
 def _leaks(config: pytest.Config) -> list[str]:
+    """A worker keeps its list in what it sends to the controller, and others on `config`."""
     lines: list[str] = getattr(config, "workeroutput", vars(config)).setdefault(_LEAKS, [])
     return lines
 

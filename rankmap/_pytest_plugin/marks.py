@@ -13,6 +13,7 @@ from rankmap._budgets.memory import memory as memory_of
 from rankmap._core.arguments import byte_count, whole_number
 from rankmap._core.errors import NoDeviceError
 from rankmap._core.text import count, host_name, size
+from rankmap._job.team import Team
 from rankmap._placement.device import visible_devices
 from rankmap._placement.process import PROCESS
 from rankmap.testing import simulate
@@ -36,10 +37,11 @@ def open_simulation(item: pytest.Item, undo: ExitStack) -> None:
         _call(simulate, mark, undo.enter_context)
 
 
-def needs_of(item: pytest.Item) -> Needs | None:
+def needs_of(item: pytest.Item) -> Needs:
     """The most that any of its marks needs."""
     asked = [_call(_needs, mark) for mark in item.iter_markers("rankmap_needs")]
-    return Needs(*map(max, zip(*asked, strict=True))) if asked else None
+    gpus = max((each.gpus for each in asked), default=0)
+    return Needs(gpus, max((each.memory for each in asked), default=0))
 
 
 def _call(function: Any, mark: pytest.Mark, then: Callable[[Any], Any] = lambda made: made) -> Any:
@@ -55,17 +57,16 @@ def _call(function: Any, mark: pytest.Mark, then: Callable[[Any], Any] = lambda 
         raise ValueError(f"The mark {mark.name} is wrong: {error}") from None
 
 
-def reason_to_skip(needs: Needs | None, team: Any) -> str:
+def reason_to_skip(needs: Needs, team: Any) -> str:
     """Collective. It is the same on every rank."""
-    gpus, memory = needs or Needs(0, 0)
-    this_rank = f"rank {team.rank} on {host_name()}" if team.size > 1 else host_name()
+    gpus, memory = needs
     try:
         seen = visible_devices() if gpus or memory else ()
         lack = "" if len(seen) >= gpus else f"sees {len(seen) or 'none'}"
     except NoDeviceError as error:
         seen, lack = (), f"has none: {str(error).splitlines()[0]}"
-    if reason := team.first_complaint(lack and f"needs {count(gpus, 'GPU')}; {this_rank} {lack}"):
-        return str(reason)
+    if reason := _first_lack(team, count(gpus, "GPU"), lack):
+        return reason
     if not team.on_any_rank(memory > 0)[0]:
         return ""
     give_back_caches(team)
@@ -74,7 +75,13 @@ def reason_to_skip(needs: Needs | None, team: Any) -> str:
         lack = f"has a share of {size(share)}"
     elif gpus > 1 and (roomy := sum(memory_of(each).free >= memory for each in seen)) < gpus:
         lack = f"has that much on only {roomy} of the {gpus} GPUs"
-    return str(team.first_complaint(lack and f"needs {size(memory)}; {this_rank} {lack}"))
+    return _first_lack(team, size(memory), lack)
+
+
+def _first_lack(team: Team, need: str, lack: str) -> str:
+    """Collective. The complaint of the lowest rank that lacks something, if one does."""
+    this_rank = f"rank {team.rank} on {host_name()}" if team.size > 1 else host_name()
+    return team.first_complaint(f"needs {need}; {this_rank} {lack}" if lack else "")
 
 
 def give_back_caches(team: Any) -> None:

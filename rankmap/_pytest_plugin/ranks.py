@@ -43,17 +43,17 @@ class Ranks:
         team = ALONE if self._have_parted else self._team()
         if not self._test:  # a test's own body has asked for a fixture
             return team
-        self._have_parted, self._have_met = True, self._have_met or team.size > 1
+        self._have_parted = True  # unless the roll call succeeds
+        self._have_met |= team.size > 1
         with team.call("pytest"):
-            answers = [zlib.crc32(each.encode(errors="replace")) for each in (self._test, step)]
-            lowest, highest, _ = team.reduce(answers)
-            if lowest[0] != highest[0]:
+            same_test, same_step = self._roll_call(team, step)
+            if not same_test:
                 raise self._out_of_step(team)
-            own = failure and f"rank {team.rank} on {host_name()} failed in its set-up: {failure}"
-            complaint = team.first_complaint(own)
+            own = f"rank {team.rank} on {host_name()} failed in its set-up: {failure}"
+            complaint = team.first_complaint(own if failure else "")
         if complaint and not failure:
             raise RankFailedError(complaint)
-        self._have_parted = lowest[1] != highest[1] or team is ALONE
+        self._have_parted = not same_step or team is ALONE
         return ALONE if self._have_parted else team
 
     def end_set_up(self, failure: str = "") -> None:
@@ -72,9 +72,15 @@ class Ranks:
         with suppress(RankmapError):
             self._test, team = _END, self._team()
             with team.call("pytest", briefly=is_interrupted or not self._have_met):
-                lowest, highest, _ = team.reduce([zlib.crc32(_END.encode()), 0])
-                if lowest[0] != highest[0]:
+                same_test, _ = self._roll_call(team, "")
+                if not same_test:
                     self._out_of_step(team)
+
+    def _roll_call(self, team: Team, step: str) -> tuple[bool, bool]:
+        """Collective. Whether all ranks are at this test, and whether all are at this step."""
+        answers = [zlib.crc32(each.encode(errors="replace")) for each in (self._test, step)]
+        lowest, highest, _ = team.reduce(answers)
+        return lowest[0] == highest[0], lowest[1] == highest[1]
 
     def _out_of_step(self, team: Team) -> OutOfStepError:
         self._has_disbanded = True
@@ -91,9 +97,8 @@ class Ranks:
             return ALONE
         launcher, option = PROCESS.job.launcher(), self._config.getoption
         # pytest-xdist's workers inherit the launcher's variables, but aren't its ranks.
-        is_a_job = (
-            launcher and not hasattr(self._config, "workerinput") and PROCESS.job.place()[1] > 1
-        )
+        is_worker = hasattr(self._config, "workerinput")
+        is_a_job = launcher and not is_worker and PROCESS.job.place()[1] > 1
         starts = launcher.starts if launcher and is_a_job and not launcher.is_copied else ""
         if starts == "torch":
             return self._over_torch()

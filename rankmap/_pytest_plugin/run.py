@@ -72,9 +72,8 @@ class Run:
             yield
         except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
             is_a_skip = isinstance(error, pytest.skip.Exception | pytest.xfail.Exception)
-            self._or_refuse(
-                item, self._ranks.end_set_up, "" if is_a_skip else describe_error(error)
-            )
+            failure = "" if is_a_skip else describe_error(error)
+            self._or_refuse(item, self._ranks.end_set_up, failure)
             raise
         self._or_refuse(item, self._ranks.end_set_up)
 
@@ -92,6 +91,7 @@ class Run:
             return marks.reason_to_skip(marks.needs_of(item), team)
 
     def _or_refuse(self, item: pytest.Item, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a step of the set-up. An error of rankmap's fails the test, with no traceback."""
         try:
             return step(*arguments)
         except (RankmapError, ValueError) as error:
@@ -104,11 +104,11 @@ class Run:
     def pytest_runtest_makereport(self, item: pytest.Item) -> _Wrapper:
         report = yield
         if self._refused:
-            report.outcome, report.rankmap_refused, self._refused = "failed", True, False
+            report.outcome, report.rankmap_refused = "failed", True
             report.__dict__.pop("wasxfail", None)
         if self._skipped and isinstance(report.longrepr, tuple):  # it would point to this file
             report.longrepr = str(item.path), (item.location[1] or 0) + 1, report.longrepr[2]
-        self._skipped = False
+        self._refused = self._skipped = False
         self._has_failed |= report.failed or hasattr(report, "wasxfail")
         return report
 
