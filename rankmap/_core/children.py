@@ -56,6 +56,7 @@ class Child:
         detached: bool = False,
         shares_stderr: bool = False,
     ) -> None:
+        """Start the child. With no `env` it gets this process's environment."""
         if not can_start():
             raise ChildError("this program has no Python to start a child process")
         path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
@@ -76,7 +77,8 @@ class Child:
                 )
                 if detached:
                     self._process.wait(_START_SECONDS)
-                self._identity, self._descriptor = os.fstat(ours.fileno()), ours.detach()
+                self._identity = os.fstat(ours.fileno())
+                self._descriptor = ours.detach()
         except (OSError, subprocess.TimeoutExpired) as error:
             raise ChildError(f"no child process could be started ({error})") from None
 

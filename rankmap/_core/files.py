@@ -1,7 +1,8 @@
-"""Reading the kernel's small text files, and writing a file whole."""
+"""Reading the kernel's small text files and lists of CPUs, and writing a file whole."""
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -52,6 +53,14 @@ def cpu_list(path: str) -> frozenset[int]:
         first, _, last = part.partition("-")
         if first.isdecimal() and (last or first).isdecimal():
             cpus.update(range(int(first), int(last or first) + 1))
+    return frozenset(cpus)
+
+
+def cpu_bitmap(words: Iterable[int], width: int) -> frozenset[int]:
+    """The CPUs in a bitmap that is given as words of `width` bits, the lowest first."""
+    cpus: set[int] = set()
+    for place, word in enumerate(words):
+        cpus.update(width * place + bit for bit in range(word.bit_length()) if word >> bit & 1)
     return frozenset(cpus)
 
 

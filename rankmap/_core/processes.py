@@ -83,10 +83,8 @@ class Family:
         parents = {pid: next(ancestors(pid), 0) for pid in present - self._seen}
         self._members &= present
         self._seen = present
-        while born := {
-            pid for pid in parents.keys() - self._members if parents[pid] in self._members
-        }:
-            self._members |= born
+        while children := {pid for pid in parents if parents[pid] in self._members} - self._members:
+            self._members |= children
         return self._members
 
 

@@ -126,6 +126,19 @@ class Reading(NamedTuple):
     spans: tuple[str, ...] = ()  # the GPUs that draw on it, by UUID, if there may be several
     doubt: str = ""  # why `free` may be too high
 
+    @classmethod
+    def from_used(
+        cls, key: str, total: int, used: int, source: str, kind: Kind = "gpu"
+    ) -> "Reading":
+        """All that isn't used is free. A use that is over the total counts as the total."""
+        used = min(used, total)
+        return cls(key, total, total - used, used, source, kind)
+
+    def fuller_by(self, nbytes: int) -> "Reading":
+        """The same, with that many of its free bytes used, or all of them if it has fewer."""
+        nbytes = min(nbytes, self.free)
+        return self._replace(free=self.free - nbytes, used=self.used + nbytes)
+
     def read_from(self, source: str) -> "Reading":
         """The same, with a source that owns up to any doubt."""
         if self.doubt:
@@ -183,7 +196,7 @@ class Port(NamedTuple):
     """A port on the fabric."""
 
     name: str
-    fabric: str  # a key of `ports.VARIABLES`
+    fabric: str  # a key of `pci.VARIABLES`
     handle: str  # what that variable calls it
     site: Site = Site()
 
@@ -261,9 +274,8 @@ class Assignment(NamedTuple):
     def starting_with(self, first: Gpu) -> "Assignment":
         """The same GPUs, with another of them current."""
         pairs = zip(self.gpus, self.ordinals, strict=True)
-        gpus, ordinals = zip(
-            *sorted(pairs, key=lambda pair: pair[0].uuid != first.uuid), strict=True
-        )
+        reordered = sorted(pairs, key=lambda pair: pair[0].uuid != first.uuid)
+        gpus, ordinals = zip(*reordered, strict=True)
         return self._replace(gpus=gpus, ordinals=ordinals)
 
 

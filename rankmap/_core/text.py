@@ -31,8 +31,9 @@ def duration(seconds: float) -> str:
     """Such as `4.5 s`, `12 min` or `3.2 h`."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
-            return f"{seconds / length:.{int(seconds < 10 * length)}f} {unit}"
-    return f"{seconds:.{int(seconds < 10)}f} s"
+            decimals = 1 if seconds < 10 * length else 0
+            return f"{seconds / length:.{decimals}f} {unit}"
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
 def count(number: int, noun: str) -> str:
