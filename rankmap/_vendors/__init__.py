@@ -42,7 +42,7 @@ def survey(without: Sequence[Vendor] = ()) -> Node:
         if found.gpus or not (node := vendor.last_resort()):
             continue
         # An integrated GPU must not hide that the driver of the real card is broken.
-        if not found.fault or not all(gpu.integrated for gpu in node.gpus):
+        if not found.fault or any(not gpu.integrated for gpu in node.gpus):
             found = node
     return found
 

@@ -1,5 +1,6 @@
 """What rankmap needs from a vendor. Only `make_current` may start the vendor's runtime."""
 
+import ctypes
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,18 @@ from rankmap._core.errors import BindError
 from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._core.text import gpu_on_host, host_name
 from rankmap._vendors.masks import Mask, apply_masks
+
+# Each is a cause and its cure, for `cannot_bind`.
+TOO_FULL = "it is too full for a context", "Free its memory, or bind to another device"
+BROKEN = "its driver library failed", "Check the driver's installation"
+
+
+class DriverError(Exception):
+    """A call to a vendor's library failed. `code` is what it returned, or 0 if there was none."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class Vendor(ABC):
@@ -206,18 +219,25 @@ class Vendor(ABC):
             )
 
 
+def is_loaded(library: str) -> bool:
+    """Whether this process has loaded a shared library. Asking doesn't load it."""
+    try:
+        ctypes.CDLL(library, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
 def joined(key: str, parts: Sequence[Reading], source: str) -> Reading:
     """The memory of a GPU, from that of its parts, over which it spreads each block evenly."""
-    figures = ((part.total, part.free, part.used) for part in parts)
-    total, free, used = (sum(each) for each in zip(*figures, strict=True))
+    total = sum(part.total for part in parts)
+    free = sum(part.free for part in parts)
+    used = sum(part.used for part in parts)
     if (room := len(parts) * min(part.free for part in parts)) < free:
-        free, source = room, f"{source}; free is {len(parts)} x the fullest tile's"
+        free = room
+        source += f"; free is {len(parts)} x the fullest tile's"
     doubt = max(part.doubt for part in parts)
     return Reading(key, total, free, used, source, parts[0].kind, doubt=doubt).read_from(source)
-
-
-TOO_FULL = "it is too full for a context", "Free its memory, or bind to another device"
-BROKEN = "its driver library failed", "Check the driver's installation"
 
 
 def taken(labels: Labels) -> tuple[str, str]:
@@ -228,5 +248,5 @@ def taken(labels: Labels) -> tuple[str, str]:
     return "it is in exclusive mode, and another process has it", cure
 
 
-def cannot_bind(gpu: Gpu, error: object, cause: str, fix: str) -> BindError:
-    return BindError(f"Can't bind to {gpu_on_host(gpu)}: {cause} ({error}).\n{fix}.")
+def cannot_bind(gpu: Gpu, error: object, cause: str, cure: str) -> BindError:
+    return BindError(f"Can't bind to {gpu_on_host(gpu)}: {cause} ({error}).\n{cure}.")

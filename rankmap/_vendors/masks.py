@@ -50,16 +50,18 @@ def apply_masks(
     """
     if nothing := without_looking(masks, node, host, labels):
         return nothing
-    gpus, ignored = list(order), []
+    gpus = list(order)
+    ignored = []
     applied: list[str] = []
     for variable, value, pick, _ in masks:
         entries = value.rstrip(",").split(",")
-        offered, gpus = gpus, pick(entries, gpus, node) if answer is None else list(answer)
+        offered = len(gpus)
+        gpus = pick(entries, gpus, node) if answer is None else list(answer)
         shown = setting(variable, value)
         if not gpus:
             supply = f"{applied[0]} leaves" if applied else f"{host} has"
             raise NoDeviceError(
-                f"{shown} hides every GPU: {_why_empty(entries, supply, len(offered), labels)}.\n"
+                f"{shown} hides every GPU: {_why_empty(entries, supply, offered, labels)}.\n"
                 f'Correct the mask, or set it to "{labels.hiding}" to run on the CPU.'
             )
         if len(gpus) < len(entries):
@@ -67,10 +69,12 @@ def apply_masks(
             ignored.append(f"{shown} has {len(entries)} entries, and the driver ignores {lost}")
         applied.append(shown)
     if not gpus:
-        daemon = labels.sharing_daemon and f" and any {labels.sharing_daemon} daemon"
+        suspects = labels.tool
+        if labels.sharing_daemon:
+            suspects += f" and any {labels.sharing_daemon} daemon"
         raise NoDeviceError(
             f"{labels.runtime} can use none of the {count(len(node.gpus), 'GPU')} on {host}.\n"
-            f"Check {labels.tool}{daemon}, or set {labels.hide_all} to run on the CPU."
+            f"Check {suspects}, or set {labels.hide_all} to run on the CPU."
         )
     origin = f"in {' and '.join(applied)}" if applied else "with no mask"
     return VisibleGpus(tuple(gpus), origin, "; ".join(ignored))
@@ -103,9 +107,20 @@ def means_none(value: str) -> bool:
 
 
 def leading_number(entry: str) -> int | None:
-    """An entry as C's strtoul reads it."""
+    """An entry as C's strtoul reads it in base 10."""
     digits = re.match(r"\s*([+-]?)0*([0-9]{1,18})", entry, re.ASCII)
     return int(digits[1] + digits[2]) if digits else None
+
+
+def c_integer(text: str) -> int | None:
+    """The number at the start of a text, as C reads it in base 0: 0x10 and 020 are both 16."""
+    found = re.match(r"\s*([+-]?)(?:0x([0-9a-f]+)|(0[0-7]*)|([0-9]{1,21}))", text, re.I | re.ASCII)
+    if not found:
+        return None
+    sign, hexadecimal, octal, decimal = found.groups()
+    if hexadecimal:
+        return int(sign + hexadecimal, 16)
+    return int(sign + octal, 8) if octal else int(sign + decimal)
 
 
 def numbered_gpu(number: int | None, gpus: Sequence[Gpu]) -> Gpu | None:

@@ -9,7 +9,7 @@ from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs
 from rankmap._vendors.amd import hip, kernel, settings
 from rankmap._vendors.amd.settings import CUDA, HIP, ROCR
-from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind
+from rankmap._vendors.base import BROKEN, TOO_FULL, DriverError, Vendor, cannot_bind
 from rankmap._vendors.masks import Mask
 
 
@@ -27,8 +27,8 @@ class Amd(Vendor):
     )
     # Servers of ATI's time had a Rage XL, a Radeon 7000 or an ES1000 for their console.
     signs = Signs(
-        0x1002,
-        "rsmi",
+        pci_vendor=0x1002,
+        tool_device="rsmi",
         uuid_key="AMDUUID",
         display_chips=(0x4752, 0x5159, 0x515E),
         device_file="/dev/kfd",
@@ -39,8 +39,8 @@ class Amd(Vendor):
         self._folders: dict[str, kernel.Folders] = {}  # by UUID
         self._opened: set[str] = set()  # HIP can't be asked without starting it
         os.register_at_fork(after_in_child=self._opened.clear)
-        self._read: dict[str, str | None] = {}  # the masks under which HIP first agreed with us
-        os.register_at_fork(after_in_child=self._read.clear)
+        self._masks: dict[str, str | None] = {}  # under which HIP first agreed with us
+        os.register_at_fork(after_in_child=self._masks.clear)
 
     def masks(self, env: Mapping[str, str]) -> list[Mask]:
         return settings.masks(env)
@@ -71,9 +71,9 @@ class Amd(Vendor):
         return self._folders[gpu.uuid]
 
     def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:
-        if not self._read:
+        if not self._masks:
             return env
-        return {name: value for name, value in self._read.items() if value is not None}
+        return {name: value for name, value in self._masks.items() if value is not None}
 
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
         return kernel.device_memory(gpu, self._folders_of(gpu))
@@ -101,11 +101,12 @@ class Amd(Vendor):
             runtime = hip.Hip()
             before = runtime.current()
             self.confirm("HIP", runtime.uuid(ordinal), gpu, ordinal)
-            self._read.update(self._read or {n: os.environ.get(n) for n in (ROCR, HIP, CUDA)})
+            if not self._masks:
+                self._masks.update({name: os.environ.get(name) for name in (ROCR, HIP, CUDA)})
             runtime.call("hipSetDevice", ordinal)
             undo.callback(runtime.call, "hipSetDevice", before)
             runtime.call("hipFree", None)  # the usual way to open the context now
-        except (hip.HipError, OSError) as error:
+        except (DriverError, OSError) as error:
             is_full = getattr(error, "code", 0) == hip.OUT_OF_MEMORY
             raise cannot_bind(gpu, error, *(TOO_FULL if is_full else BROKEN)) from None
         self._opened.add(gpu.uuid)

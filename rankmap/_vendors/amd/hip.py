@@ -8,6 +8,8 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
 from importlib.util import find_spec
 from typing import Any
 
+from rankmap._vendors.base import DriverError
+
 OUT_OF_MEMORY = 2
 _NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
 # From hip_runtime_api.h.
@@ -18,12 +20,6 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "hipDeviceGetUuid": (c_char_p, c_int),
     "hipFree": (c_void_p,),
 }
-
-
-class HipError(Exception):
-    def __init__(self, message: str, code: int) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class Hip:
@@ -37,7 +33,7 @@ class Hip:
 
     def call(self, name: str, *arguments: object) -> None:
         if code := getattr(self._library, name)(*arguments):
-            raise HipError(f"{name} gave {self._library.hipGetErrorName(code).decode()}", code)
+            raise DriverError(f"{name} gave {self._library.hipGetErrorName(code).decode()}", code)
 
     def current(self) -> int:
         ordinal = c_int()
@@ -58,12 +54,11 @@ def _load() -> ctypes.CDLL:
 
 
 def _candidates() -> Iterator[tuple[str, int]]:
+    """Each path to try, with its mode for dlopen. A HIP that is loaded already comes first."""
     yield from ((name, os.RTLD_NOLOAD) for name in _NAMES)
     # torch ships a HIP of its own. Had we loaded another, a later import would run on that one.
     if (torch := find_spec("torch")) and torch.origin:
         yield os.path.join(os.path.dirname(torch.origin), "lib", _NAMES[0]), os.RTLD_LOCAL
     yield from ((name, os.RTLD_LOCAL) for name in _NAMES)
-    yield (
-        os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", _NAMES[0]),
-        os.RTLD_LOCAL,
-    )
+    rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
+    yield os.path.join(rocm, "lib", _NAMES[0]), os.RTLD_LOCAL

@@ -59,11 +59,11 @@ def survey() -> tuple[Node, dict[Gpu, Folders]] | None:
     numa_nodes = len(files.cpu_list("/sys/devices/system/node/online"))
     gtt_users = max(1, len(apus), numa_nodes or len(every_node) - len(nodes))
 
-    hides = not all(nodes.values())
+    may_have_more = not all(nodes.values())
     indexes = {path: index for index, path in enumerate(nodes)}
     folders: dict[Gpu, Folders] = {}
     for card in cards.values():
-        folders |= _devices_of(card, indexes, gtt_users, hides)
+        folders |= _devices_of(card, indexes, gtt_users, may_have_more)
     gpus = tuple(sorted(folders, key=lambda gpu: gpu.physical_index))
     version = (files.read("/sys/module/amdgpu/version") or os.uname().release).strip()
     node = Node(gpus, f"AMD driver {version}", kind="rocm")
@@ -73,6 +73,147 @@ def survey() -> tuple[Node, dict[Gpu, Folders]] | None:
         )
         node = node._replace(gpus=(), fault=fault)
     return node, folders
+
+
+def _devices_of(
+    card: dict[str, _Facts], indexes: dict[str, int], gtt_users: int, may_have_more: bool
+) -> dict[Gpu, Folders]:
+    """A card, or those of its partitions that the job may open."""
+    usable = {path: facts for path, facts in card.items() if _can_open(facts)}
+    if not usable:
+        return {}
+    first_path, first = next(iter(card.items()))
+    address = _card_address(first)
+    # A later partition's render device is not on the PCI bus, and has none of the card's files.
+    places = [_drm(first), f"/sys/bus/pci/devices/{address}"]
+    drm = next((each for each in places if os.path.exists(f"{each}/mem_info_vram_used")), places[0])
+    partitions = max(len(card), *(1 + _location(facts)[2] for facts in card.values()))
+    is_mi300a = first.get("device_id") == _MI300A
+    integrated = (
+        first.get("cpu_cores_count", 0) > 0 or first.get("gfx_target_version") in _APU_TARGETS
+    )
+    unified = is_mi300a or (integrated and not _uses_carve_out(first_path, drm))
+
+    gpus = {path: _identify(indexes[path], usable[path], path == first_path) for path in usable}
+    siblings = {gpu.uuid: path for path, gpu in gpus.items()}
+    return {
+        gpu._replace(unified=unified, integrated=integrated or is_mi300a): Folders(
+            kfd=path,
+            drm=drm,
+            card=address,
+            partitions=partitions,
+            may_have_more=may_have_more,
+            siblings=siblings,
+            gtt_users=gtt_users if is_mi300a else 1,
+            unified=unified,
+        )
+        for path, gpu in gpus.items()
+    }
+
+
+def _identify(index: int, facts: _Facts, is_first: bool) -> Gpu:
+    unique = facts.get("unique_id", 0)
+    bus, device, function = _location(facts)
+    card = f"GPU-{unique:016x}"
+    # A card's partitions may share its id, and the id can be 0. The render device tells them apart.
+    ambiguous = not unique or not is_first or function > 0
+    target = facts.get("gfx_target_version", 0)
+    name = (files.read(f"{_drm(facts)}/product_name") or "").strip()
+    return Gpu(
+        kind="rocm",
+        physical_index=index,
+        uuid=f"{card}/renderD{facts['drm_render_minor']}" if ambiguous else card,
+        name=name or f"AMD gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}",
+        pci_bus_id=f"{facts.get('domain', 0):08X}:{bus:02X}:{device:02X}.{function}",
+        parent=card if ambiguous else "",
+    )
+
+
+def _location(facts: _Facts) -> tuple[int, int, int]:
+    """The PCI bus, device and function. A card's partitions count up in the function."""
+    packed = facts.get("location_id", 0)
+    return packed >> 8, packed >> 3 & 31, packed & 7
+
+
+def _card_address(facts: _Facts) -> str:
+    bus, device, _ = _location(facts)
+    return f"{facts.get('domain', 0):04x}:{bus:02x}:{device:02x}.0"
+
+
+def _drm(facts: _Facts) -> str:
+    return f"/sys/class/drm/renderD{facts.get('drm_render_minor', 0)}/device"
+
+
+def _can_open(facts: _Facts) -> bool:
+    try:
+        os.close(os.open(f"/dev/dri/renderD{facts.get('drm_render_minor', 0)}", os.O_RDWR))
+    except OSError:
+        return False
+    return True
+
+
+def _bank_figures(kfd: str) -> tuple[int, int | None]:
+    """The size of a device's banks, or 0, and what KFD counts as used in them, if it does."""
+    size, counts = 0, []
+    for number in files.numbered_names(f"{kfd}/mem_banks"):
+        facts = files.table(f"{kfd}/mem_banks/{number}/properties")
+        if facts.get("heap_type") in _FRAME_BUFFER_HEAPS:
+            size += facts.get("size_in_bytes", 0)
+            counts.append(files.number(f"{kfd}/mem_banks/{number}/used_memory"))
+    if not counts or None in counts:
+        return size, None
+    return size, sum(filter(None, counts))
+
+
+def _uses_carve_out(kfd: str, drm: str) -> bool:
+    """Whether an APU allocates from RAM that the firmware set aside, which the host never sees."""
+    vram, gtt = (files.number(f"{drm}/mem_info_{pool}_total") or 0 for pool in ("vram", "gtt"))
+    if bank := _bank_figures(kfd)[0]:
+        return abs(bank - vram) < vram / 16
+    return vram >= gtt > 0  # as amdgpu's apu_prefer_gtt decides
+
+
+def device_memory(gpu: Gpu, folders: Folders) -> Reading | None:
+    """For a unified APU it is the part of the RAM that it may map, if that is known."""
+    source = f"{folders.drm}/mem_info_{'gtt' if folders.unified else 'vram'}"
+    whole, used = files.number(f"{source}_total"), files.number(f"{source}_used")
+    bank, counted = _bank_figures(folders.kfd)
+    if folders.unified:  # KFD's count leaves GTT out
+        part = (whole or 0) // (folders.gtt_users * folders.partitions)
+        total = min(filter(None, (bank, part)), default=0)
+        used = used or 0
+    else:
+        total = min(bank, whole or bank) or (whole or 0) // folders.partitions
+        if counted is not None and (used is None or folders.partitions > 1):
+            used, source = counted, f"{folders.kfd}/mem_banks"
+    if total and used is not None:
+        # Nothing says in which partition a card's bytes are, so all are charged to each.
+        return Reading.from_used(gpu.uuid, total, used, source)
+    if folders.unified:
+        return None
+    raise MemoryQueryError(
+        f"Nothing gives the memory of GPU {gpu.physical_index} ({plain(gpu.name)}). Tried "
+        f"{source}_total, {source}_used and {folders.kfd}/mem_banks.\n"
+        "In a container, mount /sys/class/drm too."
+    )
+
+
+def card_memory(folders: Folders) -> Reading | None:
+    """The pool of a partitioned card. Its partitions' banks may overlap."""
+    if folders.unified or (folders.partitions == 1 and not folders.may_have_more):
+        return None
+    source = f"{folders.drm}/mem_info_vram"
+    total, used = files.number(f"{source}_total"), files.number(f"{source}_used")
+    if not total or used is None:
+        # Banks that are alike in size and use may all be the same memory. Where they are separate
+        # ranges the last is a little smaller, as on a real MI308.
+        figures = {_bank_figures(kfd) for kfd in folders.siblings.values()}
+        total, used = figures.pop()
+        source = f"{folders.kfd}/mem_banks"
+        if figures or len(folders.siblings) == 1 or not total or used is None:
+            return None
+    reading = Reading.from_used(folders.card, total, used, f"its whole card, in {source}")
+    return reading._replace(spans=tuple(folders.siblings))
 
 
 def holders(folders: Folders) -> dict[int, int] | None:
@@ -109,133 +250,3 @@ def started() -> bool:
     """Whether ROCm has started in this process, and so has read the masks."""
     descriptors = files.numbered_names("/proc/self/fd") if os.path.exists(_KFD) else ()
     return any(os.path.realpath(f"/proc/self/fd/{number}") == _KFD for number in descriptors)
-
-
-def _devices_of(
-    card: dict[str, _Facts], indexes: dict[str, int], gtt_users: int, hides: bool
-) -> dict[Gpu, Folders]:
-    """A card, or those of its partitions that the job may open."""
-    usable = {path: facts for path, facts in card.items() if _can_open(facts)}
-    if not usable:
-        return {}
-    first_path, first = next(iter(card.items()))
-    address = _card_address(first)
-    # A later partition's render device is not on the PCI bus, and has none of the card's files.
-    places = [_drm(first), f"/sys/bus/pci/devices/{address}"]
-    drm = next((each for each in places if os.path.exists(f"{each}/mem_info_vram_used")), places[0])
-    partitions = max(len(card), *(1 + (facts.get("location_id", 0) & 7) for facts in card.values()))
-    is_mi300a = first.get("device_id") == _MI300A
-    integrated = (
-        first.get("cpu_cores_count", 0) > 0 or first.get("gfx_target_version") in _APU_TARGETS
-    )
-    unified = is_mi300a or (integrated and not uses_carve_out(first_path, drm))
-
-    gpus = {path: _identify(indexes[path], usable[path], path == first_path) for path in usable}
-    siblings = {gpu.uuid: path for path, gpu in gpus.items()}
-    users = gtt_users if is_mi300a else 1
-    return {
-        gpu._replace(unified=unified, integrated=integrated or is_mi300a): Folders(
-            path, drm, address, partitions, hides, siblings, users, unified
-        )
-        for path, gpu in gpus.items()
-    }
-
-
-def _identify(index: int, facts: _Facts, is_first: bool) -> Gpu:
-    unique, place = facts.get("unique_id", 0), facts.get("location_id", 0)
-    card = f"GPU-{unique:016x}"
-    # A card's partitions may share its id, and the id can be 0. The render device tells them apart.
-    ambiguous = not unique or not is_first or place & 7
-    target = facts.get("gfx_target_version", 0)
-    name = (files.read(f"{_drm(facts)}/product_name") or "").strip()
-    return Gpu(
-        "rocm",
-        index,
-        f"{card}/renderD{facts['drm_render_minor']}" if ambiguous else card,
-        name or f"AMD gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}",
-        f"{facts.get('domain', 0):08X}:{place >> 8:02X}:{place >> 3 & 31:02X}.{place & 7}",
-        parent=card if ambiguous else "",
-    )
-
-
-def _card_address(facts: _Facts) -> str:
-    place = facts.get("location_id", 0)
-    return f"{facts.get('domain', 0):04x}:{place >> 8:02x}:{place >> 3 & 31:02x}.0"
-
-
-def _drm(facts: _Facts) -> str:
-    return f"/sys/class/drm/renderD{facts.get('drm_render_minor', 0)}/device"
-
-
-def _can_open(facts: _Facts) -> bool:
-    try:
-        os.close(os.open(f"/dev/dri/renderD{facts.get('drm_render_minor', 0)}", os.O_RDWR))
-    except OSError:
-        return False
-    return True
-
-
-def bank_figures(kfd: str) -> tuple[int, int | None]:
-    """The size of a device's banks, or 0, and what KFD counts as used in them, if it does."""
-    banks = [f"{kfd}/mem_banks/{number}" for number in files.numbered_names(f"{kfd}/mem_banks")]
-    figures = [
-        (facts.get("size_in_bytes", 0), files.number(f"{bank}/used_memory"))
-        for bank in banks
-        if (facts := files.table(f"{bank}/properties")).get("heap_type") in _FRAME_BUFFER_HEAPS
-    ]
-    counts = [used for _, used in figures if used is not None]
-    counted = figures and len(counts) == len(figures)
-    return sum(size for size, _ in figures), sum(counts) if counted else None
-
-
-def uses_carve_out(kfd: str, drm: str) -> bool:
-    """Whether an APU allocates from RAM that the firmware set aside, which the host never sees."""
-    vram, gtt = (files.number(f"{drm}/mem_info_{pool}_total") or 0 for pool in ("vram", "gtt"))
-    if bank := bank_figures(kfd)[0]:
-        return abs(bank - vram) < vram / 16
-    return vram >= gtt > 0  # as amdgpu's apu_prefer_gtt decides
-
-
-def device_memory(gpu: Gpu, folders: Folders) -> Reading | None:
-    """For a unified APU it is the part of the RAM that it may map, if that is known."""
-    source = f"{folders.drm}/mem_info_{'gtt' if folders.unified else 'vram'}"
-    whole, used = files.number(f"{source}_total"), files.number(f"{source}_used")
-    bank, counted = bank_figures(folders.kfd)
-    if folders.unified:  # KFD's count leaves GTT out
-        part = (whole or 0) // (folders.gtt_users * folders.partitions)
-        total, used = min(filter(None, (bank, part)), default=0), used or 0
-    else:
-        total = min(bank, whole or bank) or (whole or 0) // folders.partitions
-        if counted is not None and (used is None or folders.partitions > 1):
-            used, source = counted, f"{folders.kfd}/mem_banks"
-    if total and used is not None:
-        # Nothing says in which partition a card's bytes are, so all are charged to each.
-        return _reading(gpu.uuid, total, used, source)
-    if folders.unified:
-        return None
-    raise MemoryQueryError(
-        f"Nothing gives the memory of GPU {gpu.physical_index} ({plain(gpu.name)}). Tried "
-        f"{source}_total, {source}_used and {folders.kfd}/mem_banks.\n"
-        "In a container, mount /sys/class/drm too."
-    )
-
-
-def card_memory(folders: Folders) -> Reading | None:
-    """The pool of a partitioned card. Its partitions' banks may overlap."""
-    if folders.unified or (folders.partitions == 1 and not folders.may_have_more):
-        return None
-    source = f"{folders.drm}/mem_info_vram"
-    total, used = files.number(f"{source}_total"), files.number(f"{source}_used")
-    if not total or used is None:
-        # Banks that are alike in size and use may all be the same memory. Where they are separate
-        # ranges the last is a little smaller, as on a real MI308.
-        figures = {bank_figures(kfd) for kfd in folders.siblings.values()}
-        (total, used), source = figures.pop(), f"{folders.kfd}/mem_banks"
-        if figures or len(folders.siblings) == 1 or not total or used is None:
-            return None
-    reading = _reading(folders.card, total, used, f"its whole card, in {source}")
-    return reading._replace(spans=tuple(folders.siblings))
-
-
-def _reading(key: str, total: int, used: int, source: str) -> Reading:
-    return Reading(key, total, max(0, total - used), min(used, total), source)

@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from rankmap._core.records import Gpu, Node
-from rankmap._vendors.masks import Mask, means_none, numbered_gpu, only_match
+from rankmap._vendors.masks import Mask, c_integer, means_none, numbered_gpu, only_match
 
 ROCR = "ROCR_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
 CUDA = "CUDA_VISIBLE_DEVICES"  # HIP reads this where its own is unset
 
 _NO_ID = "GPU-XX"  # what ROCm calls a GPU whose id is 0
+# ROCr reads a number with strtol, which must take the whole entry, and cuts it to 32 bits.
+_NUMBER = re.compile(r"[+-]?(0X[0-9A-F]{1,15}|0[0-7]{0,20}|[1-9][0-9]{0,17})")
 
 
 def masks(env: Mapping[str, str]) -> list[Mask]:
@@ -22,15 +24,15 @@ def masks(env: Mapping[str, str]) -> list[Mask]:
         if (value := env.get(name)) is not None:
             # HIP takes off a pair of double quotes, and takes an empty pair for no setting.
             quoted = re.fullmatch(r' *"(.*)" *', value, re.DOTALL)
-            if (bare := quoted[1] if quoted else value) or not quoted:
+            bare = quoted[1] if quoted else value
+            if bare or not quoted:
                 return [*found, Mask(name, value, partial(_pick_as_hip, bare), means_none(bare))]
     return found
 
 
 def rocm_uuid(gpu: Gpu) -> str:
     """The UUID that ROCm knows a device by, which a card's partitions may share."""
-    uuid = gpu.card
-    return uuid if uuid[4:].strip("0") else _NO_ID
+    return gpu.card if gpu.card[4:].strip("0") else _NO_ID
 
 
 def _pick_as_rocr(value: str, _: list[str], order: Sequence[Gpu], node: Node) -> list[Gpu]:
@@ -42,21 +44,14 @@ def _pick_as_rocr(value: str, _: list[str], order: Sequence[Gpu], node: Node) ->
         if entry.startswith("GPU-") and len(entry) > 4:
             named = (gpu for gpu in order if rocm_uuid(gpu) != _NO_ID)
             gpu = only_match([gpu for gpu in named if rocm_uuid(gpu).upper().startswith(entry)])
+        elif _NUMBER.fullmatch(entry) and (number := c_integer(entry)) is not None:
+            gpu = numbered_gpu(number & 0xFFFFFFFF, order)
         else:
-            gpu = numbered_gpu(_as_int32(entry), order)
+            break
         if gpu is None or gpu in gpus:
             break
         gpus.append(gpu)
     return gpus
-
-
-def _as_int32(entry: str) -> int | None:
-    """As strtol reads it in base 0, and then cut to 32 bits."""
-    found = re.fullmatch(r"([+-]?)(?:0X([0-9A-F]{1,15})|(0[0-7]{0,20})|([1-9][0-9]{0,17}))", entry)
-    if not found:
-        return None
-    base = 16 if found[2] else 8 if found[3] else 10
-    return int(found[1] + (found[2] or found[3] or found[4]), base) & 0xFFFFFFFF
 
 
 def _pick_as_hip(value: str, _: list[str], order: Sequence[Gpu], node: Node) -> list[Gpu]:

@@ -5,14 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from rankmap._core import children
-from rankmap._core.records import (
-    Gpu,
-    Labels,
-    Node,
-    Reading,
-    Signs,
-    VisibleGpus,
-)
+from rankmap._core.records import Gpu, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._vendors.base import Vendor
 from rankmap._vendors.intel import cards, settings, visibility
 from rankmap._vendors.intel.cards import Cards
@@ -36,8 +29,8 @@ class Intel(Vendor):
         mixes_integrated=False,
     )
     signs = Signs(
-        0x8086,
-        "ze",
+        pci_vendor=0x8086,
+        tool_device="ze",
         uuid_key="LevelZeroUUID",
         name_key="LevelZeroModel",
         size_keys=("LevelZeroHBMSize", "LevelZeroDDRSize", "LevelZeroMemorySize"),
@@ -96,7 +89,9 @@ class Intel(Vendor):
     def last_resort(self) -> Node | None:
         node = self._cards.survey() if self.may_be_here() else None
         self._has_gpus = bool(node and node.gpus)
-        return None if node and node.fault and self._has_none_to_use() else node
+        if node and node.fault and self._has_none_to_use():
+            return None
+        return node
 
     def _has_none_to_use(self) -> bool:
         """Whether the PCI bus shows that a working driver would leave this process on the CPU."""
@@ -110,7 +105,8 @@ class Intel(Vendor):
         # Each is read once, so a later edit must not change our answer. The driver reads the
         # first two as it is loaded, and the others may be read as late as torch's start.
         names = [settings.MASK, settings.BUS_ORDER] if self.has_started() else []
-        names += [settings.HIERARCHY, settings.SELECTOR] if cards.is_in_use_by_torch() else []
+        if cards.is_in_use_by_torch():
+            names += [settings.HIERARCHY, settings.SELECTOR]
         for name in names:
             self._already_read.setdefault(name, env.get(name, ""))
         return {**env, **self._already_read} if names else env

@@ -9,21 +9,28 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from rankmap._core import files
 from rankmap._core.children import Child, ChildError, TimedOutError
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, Node, Reading
 from rankmap._core.text import gpu_on_host, plain
-from rankmap._vendors.base import joined
+from rankmap._vendors.base import DriverError, is_loaded, joined
 from rankmap._vendors.intel import settings, sysman
 from rankmap._vendors.intel.settings import BUS_ORDER, HIERARCHY, LEGACY_SYSMAN, MASK
+from rankmap._vendors.intel.sysman import LOADER
 
 TIMEOUT: float = 30
-
-
-class SysmanError(Exception):
-    pass
+_PCI = "/sys/bus/pci/devices"
+_DRIVERS = "libze_intel_gpu.so.1,libze_intel_gpu_legacy1.so.1"
+KIND = "xpu"
+_SOURCE = "Level Zero Sysman"
+# The kernel itself always holds a little, so a count of nothing is no count.
+_DOUBT = "the kernel calls all memory free, as i915 does without CAP_PERFMON"
+_NO_SYSMAN = "this driver has no Sysman, and the core API gives only the size"
+_BY_ADDRESS = struct.Struct("<H4xHBBB5x")  # the UUID of a GPU that has no serial number to give
+_Card = dict[str, Any]  # as sysman.py describes it, with the helper that did
 
 
 class Helper:
@@ -54,16 +61,16 @@ class Helper:
         """Call a method of `sysman._Sysman`. After one timeout, every call fails at once."""
         with self._lock:
             if self.hung:
-                raise SysmanError(self.hung)
+                raise DriverError(self.hung)
             try:
                 answer, error = self._exchange([TIMEOUT + 0.5, name, *arguments])
             except TimedOutError:
                 self.hung = f"Sysman gave no answer in {TIMEOUT} s"
-                raise SysmanError(self.hung) from None
+                raise DriverError(self.hung) from None
             except ChildError as cause:
-                raise SysmanError(f"Sysman couldn't be asked: {cause}") from None
+                raise DriverError(f"Sysman couldn't be asked: {cause}") from None
         if error:
-            raise SysmanError(error)
+            raise DriverError(error)
         return answer
 
     def _exchange(self, question: object) -> Any:
@@ -74,15 +81,6 @@ class Helper:
         env = {name: value for name, value in os.environ.items() if name not in unwanted}
         self._child = Child(sysman.serve, {**env, **self._settings}, detached=True)
         return self._child.ask(question, TIMEOUT)
-
-
-KIND = "xpu"
-_SOURCE = "Level Zero Sysman"
-# The kernel itself always holds a little, so a count of nothing is no count.
-_DOUBT = "the kernel calls all memory free, as i915 does without CAP_PERFMON"
-_NO_SYSMAN = "this driver has no Sysman, and the core API gives only the size"
-_BY_ADDRESS = struct.Struct("<H4xHBBB5x")  # the UUID of a GPU that has no serial number to give
-_Card = dict[str, Any]  # as sysman.py describes it, with the helper that did
 
 
 class _Listing(NamedTuple):
@@ -101,6 +99,8 @@ class _Listing(NamedTuple):
 
 
 class Cards:
+    """The cards that the helpers list. Each is asked about through the helper that listed it."""
+
     def __init__(self) -> None:
         # The core API starts slowly, and may not share a process with zesInit's Sysman.
         self._sysman = Helper({})
@@ -148,7 +148,7 @@ class Cards:
         if any(gpu.parent for gpu in gpus) and gpus[0].model not in settings.PONTE_VECCHIO:
             try:
                 return bool(self._core_by_default.ask("most_tiles") < 2)
-            except SysmanError:
+            except DriverError:
                 return True  # the specification's default
             finally:
                 self._core_by_default.dismiss()
@@ -156,7 +156,7 @@ class Cards:
 
     def _ask(self, name: str, gpu: Gpu) -> Any:
         if (card := self._cards.get(gpu.card)) is None:
-            raise SysmanError(f"Sysman doesn't list {gpu.uuid}")
+            raise DriverError(f"Sysman doesn't list {gpu.uuid}")
         return card["helper"].ask(name, card["place"])
 
     def memory(self, node: Node, gpu: Gpu) -> Reading:
@@ -165,7 +165,7 @@ class Cards:
             readings = [
                 _reading(node, part, modules) for part in settings.tiles_or_itself(node, gpu)
             ]
-        except SysmanError as error:
+        except DriverError as error:
             raise MemoryQueryError(
                 f"Nothing gives the memory of {gpu_on_host(gpu)}: {error}.\nCheck xpu-smi there."
             ) from None
@@ -175,20 +175,21 @@ class Cards:
         """What each process holds on the GPU's whole card."""
         try:
             return {pid: nbytes for pid, nbytes in self._ask("processes", gpu) if nbytes}
-        except SysmanError:
+        except DriverError:
             return None
 
 
 def _list(helper: Helper) -> _Listing:
     try:
         listed, is_core = helper.ask("cards")
-    except SysmanError as error:
+    except DriverError as error:
         return _Listing([], fault=str(error))
     faults = {card["place"]: card["fault"] for card in listed if "fault" in card}
     found = (c | {"address": _address(c), "helper": helper} for c in listed if "fault" not in c)
     # Intel's current and legacy drivers may both list a card.
     distinct = {(_bus_id(card) or card["place"], card["uuid"]): card for card in found}
-    return _Listing([*distinct.values()], tuple(faults), next(iter(faults.values()), ""), is_core)
+    first_fault = next(iter(faults.values()), "")
+    return _Listing(list(distinct.values()), lost=tuple(faults), fault=first_fault, is_core=is_core)
 
 
 def _address(card: _Card) -> tuple[int, ...]:
@@ -203,17 +204,18 @@ def _bus_id(card: _Card) -> str:
 
 
 def _as_text(uuid: bytes) -> str:
-    return "-".join(["GPU", *(part.hex() for part in struct.unpack("4s2s2s2s6s", uuid))])
+    return f"GPU-{UUID(bytes=uuid)}"
 
 
 def _card_and_tiles(index: int, uuid: bytes, card: _Card) -> Iterator[Gpu]:
     name = card["name"] or f"Intel device {card['model']:04x}"
     whole = Gpu(KIND, index, _as_text(uuid), name, _bus_id(card), model=card["model"])
-    yield (whole := whole._replace(unified=card["integrated"], integrated=card["integrated"]))
-    reported = [each for each in card["tiles"] if each not in (None, card["uuid"])]
-    are_usable = len(set(reported)) == len(card["tiles"]) and uuid.hex() == card["uuid"]
+    whole = whole._replace(unified=card["integrated"], integrated=card["integrated"])
+    yield whole
     if len(card["tiles"]) < 2:
         return
+    reported = [each for each in card["tiles"] if each not in (None, card["uuid"])]
+    are_usable = len(set(reported)) == len(card["tiles"]) and uuid.hex() == card["uuid"]
     for number in range(len(card["tiles"])):
         # The driver puts one more than the tile's number in its card's last byte, which is 0.
         derived = uuid[:15] + bytes([(uuid[15] + number + 1) % 256])
@@ -231,26 +233,21 @@ def _reading(node: Node, gpu: Gpu, modules: list[tuple[int | None, int, int | No
         # Nothing says on which tile a card's bytes are, so all are charged to each.
         own, ways = modules, sum(tile.parent == gpu.parent for tile in node.gpus)
     if not (total := sum(size for _, size, _ in own) // ways):
-        raise SysmanError("Sysman lists no memory for it")
+        raise DriverError("Sysman lists no memory for it")
     if any(free is None for _, _, free in own):
         return Reading(gpu.uuid, total, total, 0, _SOURCE, doubt=_NO_SYSMAN)
     used = min(total, sum(max(0, size - (free or 0)) for _, size, free in own))
     return Reading(gpu.uuid, total, total - used, used, _SOURCE, doubt="" if used else _DOUBT)
 
 
-_PCI = "/sys/bus/pci/devices"
-_LOADER = "libze_loader.so.1"
-_DRIVERS = "libze_intel_gpu.so.1,libze_intel_gpu_legacy1.so.1"
-
-
 @cache
 def is_installed() -> bool:
     """The loader loads no driver until it is started."""
     try:
-        ctypes.CDLL(_LOADER)
+        ctypes.CDLL(LOADER)
     except OSError as error:
         # One that is there may fail only here, beside another library's older libstdc++.
-        return not str(error).startswith((f"{_LOADER}:", f"Error loading shared library {_LOADER}"))
+        return not str(error).startswith((f"{LOADER}:", f"Error loading shared library {LOADER}"))
     return True
 
 
@@ -265,11 +262,8 @@ def gpus_on_the_bus() -> list[str]:
 
 
 def has_loaded_a_driver() -> bool:
-    for name in filter(None, os.environ.get("ZE_ENABLE_ALT_DRIVERS", _DRIVERS).split(",")):
-        with suppress(OSError):
-            ctypes.CDLL(name, os.RTLD_NOLOAD)
-            return True
-    return False
+    names = os.environ.get("ZE_ENABLE_ALT_DRIVERS", _DRIVERS).split(",")
+    return any(is_loaded(name) for name in names if name)
 
 
 def is_in_use_by_torch() -> bool:

@@ -8,12 +8,28 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from rankmap._core.records import Gpu, Node
+from rankmap._vendors.masks import c_integer
 
 MASK = "ZE_AFFINITY_MASK"
 HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"
 LEGACY_SYSMAN = "ZES_ENABLE_SYSMAN"
 SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 BUS_ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
+# Ponte Vecchio's PCI ids, with the tiles that each has.
+PONTE_VECCHIO = {
+    **dict.fromkeys((0x0BD4, 0x0BD5, 0x0BD6, 0x0BD7, 0x0BD8, 0x0B69), 2),
+    **dict.fromkeys((0x0BD0, 0x0BD9, 0x0BDA, 0x0BDB, 0x0B6E), 1),
+}
+
+
+def tiles_of(node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
+    """The tiles that a device is made of. There are none if it is a tile, or a plain card."""
+    every = (tile for tile in node.gpus if tile.parent == gpu.uuid and not gpu.parent)
+    return tuple(t for t in every if not gpu.instance or t.instance in gpu.instance.split("+"))
+
+
+def tiles_or_itself(node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
+    return tiles_of(node, gpu) or (gpu,)
 
 
 def mask_of(env: Mapping[str, str]) -> str | None:
@@ -36,7 +52,7 @@ def is_flat(node: Node, env: Mapping[str, str]) -> bool:
 
 def cards_in_order(node: Node, env: Mapping[str, str]) -> list[Gpu]:
     by_bus = re.match(r"\s*[+-]?0*[1-9]", env.get(BUS_ORDER, ""))
-    cards = cards_of(node)
+    cards = [gpu for gpu in node.gpus if not gpu.parent]
     if all(card.pci_bus_id for card in cards):
         return sorted(cards, key=lambda card: (card.integrated and not by_bus, card.pci_bus_id))
     # They are in the driver's default order already, and an integrated GPU is on the first bus.
@@ -45,9 +61,9 @@ def cards_in_order(node: Node, env: Mapping[str, str]) -> list[Gpu]:
 
 def unmasked(node: Node, env: Mapping[str, str]) -> list[Gpu]:
     cards = cards_in_order(node, env)
-    return (
-        [t for card in cards for t in tiles_or_itself(node, card)] if is_flat(node, env) else cards
-    )
+    if is_flat(node, env):
+        return [tile for card in cards for tile in tiles_or_itself(node, card)]
+    return cards
 
 
 def pick(value: str, node: Node, env: Mapping[str, str]) -> tuple[list[Gpu], list[str]]:
@@ -64,7 +80,7 @@ def pick(value: str, node: Node, env: Mapping[str, str]) -> tuple[list[Gpu], lis
         else:
             skipped.append(entry)
     kept = [gpu for gpu in devices if chosen.intersection(tiles_or_itself(node, gpu))]
-    return [as_one_device(node, gpu, chosen) for gpu in kept], skipped
+    return [_as_one_device(node, gpu, chosen) for gpu in kept], skipped
 
 
 def _tiles_named(entry: str, devices: Sequence[Gpu], node: Node, flat: bool) -> Sequence[Gpu]:
@@ -79,14 +95,21 @@ def _tiles_named(entry: str, devices: Sequence[Gpu], node: Node, flat: bool) -> 
     return every[tile : tile + 1] if len(rest) == 1 else ()
 
 
+def _as_one_device(node: Node, card: Gpu, chosen: Collection[Gpu]) -> Gpu:
+    """The device that a card becomes when a mask leaves it only the `chosen` tiles."""
+    every = tiles_or_itself(node, card)
+    kept = [tile for tile in every if tile in chosen]
+    if len(kept) == len(every):
+        return card
+    return kept[0] if len(kept) == 1 else card._replace(instance="+".join(t.instance for t in kept))
+
+
 def _as_uint32(text: str) -> int:
     """As std::stoul reads it in base 0, and then cut to 32 bits."""
-    found = re.match(r"\s*([+-]?)(?:0x([0-9a-f]+)|(0[0-7]*)|([0-9]{1,21}))", text, re.I | re.ASCII)
-    if found:
-        base = 16 if found[2] else 8 if found[3] else 10
-        if abs(number := int(found[1] + (found[2] or found[3] or found[4]), base)) < 1 << 64:
-            return number & 0xFFFFFFFF
-    raise ValueError(f"{text[:40]!r} is not a number")
+    number = c_integer(text)
+    if number is None or abs(number) >= 1 << 64:
+        raise ValueError(f"{text[:40]!r} is not a number")
+    return number & 0xFFFFFFFF
 
 
 def mask_for(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> str:
@@ -98,32 +121,3 @@ def mask_for(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> str:
         for part in (part for gpu in own for part in gpu.instance.split("+")):
             entries.append(f"{number}.{part}".rstrip("."))
     return ",".join(entries)
-
-
-# Ponte Vecchio's PCI ids, with the tiles that each has.
-PONTE_VECCHIO = {
-    **dict.fromkeys((0x0BD4, 0x0BD5, 0x0BD6, 0x0BD7, 0x0BD8, 0x0B69), 2),
-    **dict.fromkeys((0x0BD0, 0x0BD9, 0x0BDA, 0x0BDB, 0x0B6E), 1),
-}
-
-
-def cards_of(node: Node) -> list[Gpu]:
-    return [gpu for gpu in node.gpus if not gpu.parent]
-
-
-def tiles_of(node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
-    """The tiles that a device is made of. There are none if it is a tile, or a plain card."""
-    every = (tile for tile in node.gpus if tile.parent == gpu.uuid and not gpu.parent)
-    return tuple(t for t in every if not gpu.instance or t.instance in gpu.instance.split("+"))
-
-
-def tiles_or_itself(node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
-    return tiles_of(node, gpu) or (gpu,)
-
-
-def as_one_device(node: Node, card: Gpu, chosen: Collection[Gpu]) -> Gpu:
-    every = tiles_or_itself(node, card)
-    kept = [tile for tile in every if tile in chosen]
-    if len(kept) == len(every):
-        return card
-    return kept[0] if len(kept) == 1 else card._replace(instance="+".join(t.instance for t in kept))

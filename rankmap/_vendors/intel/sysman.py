@@ -15,6 +15,7 @@ from ctypes import Structure, byref, c_char, c_int32, c_uint8, c_uint32, c_uint6
 from typing import Any
 
 from rankmap._core import children
+from rankmap._vendors.base import DriverError
 
 LOADER = "libze_loader.so.1"
 _UNINITIALIZED, _UNSUPPORTED = 0x78000001, 0x78000003
@@ -77,13 +78,6 @@ _State = _record(0x1E, health=c_int32, free=c_uint64, size=c_uint64)
 _Process = _record(0x16, pid=c_uint32, nbytes=c_uint64, shared=c_uint64, engines=c_uint32)
 
 
-class _CallError(Exception):
-    def __init__(self, call: str, code: int) -> None:
-        name = f"ZE_RESULT_ERROR_{_ERRORS[code]}" if code in _ERRORS else f"error {code:#x}"
-        super().__init__(f"{call} gave {name}")
-        self.code = code
-
-
 class _Sysman:
     def __init__(self) -> None:
         self._loader = ctypes.CDLL(LOADER)
@@ -93,8 +87,10 @@ class _Sysman:
 
     def _call(self, name: str, *arguments: object) -> None:
         function = getattr(self._loader, name, None)
-        if code := function(*arguments) if function else _UNSUPPORTED:
-            raise _CallError(name, code)
+        code = function(*arguments) if function else _UNSUPPORTED
+        if code:
+            label = f"ZE_RESULT_ERROR_{_ERRORS[code]}" if code in _ERRORS else f"error {code:#x}"
+            raise DriverError(f"{name} gave {label}", code)
 
     def _list(self, name: str, kind: Any, *owner: c_void_p, spare: int = 0) -> list[Any]:
         count = c_uint32()
@@ -113,7 +109,7 @@ class _Sysman:
         if not self._is_core:
             try:
                 self._call("zesInit", 0)
-            except _CallError:
+            except DriverError:
                 # Before zesInit, Sysman took the core's handles, and only those of whole cards.
                 os.environ.update(ZES_ENABLE_SYSMAN="1", ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE")
                 self._is_core = True
@@ -123,7 +119,7 @@ class _Sysman:
                 self._call("zeInit", _GPU)
             drivers = self._handles(f"{api}DriverGet")
             return [each for driver in drivers for each in self._handles(f"{api}DeviceGet", driver)]
-        except _CallError as error:
+        except DriverError as error:
             if error.code in _ABSENT:
                 return []  # there is no driver, or it finds no GPU
             raise
@@ -141,32 +137,35 @@ class _Sysman:
         found = []
         for place in range(len(self._devices)):
             try:
-                found += self._card(place)
-            except _CallError as error:
+                if card := self._card(place):
+                    found.append(card)
+            except DriverError as error:
                 found.append({"place": place, "fault": str(error)})
         return found, self._is_core
 
-    def _card(self, place: int) -> list[dict[str, Any]]:
-        handle, device, more, pci = self._devices[place], _Device(), _Extension(), _Pci()
+    def _card(self, place: int) -> dict[str, Any] | None:
+        """Describe a device for the parent. None if it is no GPU, such as an NPU."""
+        handle = self._devices[place]
+        device, more, pci = _Device(), _Extension(), _Pci()
         device.core, device.next = _Core(), ctypes.addressof(more)
         try:
             self._call("zesDeviceGetProperties", handle, byref(device))
-        except _CallError:
+        except DriverError:
             if not self._is_core:
                 raise
             self._call("zeDeviceGetProperties", handle, byref(device.core))
             device.tiles = self._tiles_of(handle)
         if (more.type or device.core.type or _GPU) != _GPU:
-            return []  # such as an NPU
+            return None
         address, tile_uuids = None, {}
-        with suppress(_CallError):
+        with suppress(DriverError):
             self._call("zesDevicePciGetProperties", handle, byref(pci))
             address = list(pci.address)
-        with suppress(_CallError):
+        with suppress(DriverError):
             tiles = self._list("zesDeviceGetSubDevicePropertiesExp", _Tile, handle)
             tile_uuids = {tile.number: bytes(tile.uuid).hex() for tile in tiles if any(tile.uuid)}
         name = device.core.name or (b"" if device.name.lower() == b"unknown" else device.name)
-        card = {
+        return {
             "place": place,
             "uuid": bytes(more.uuid if any(more.uuid) else device.core.uuid).hex(),
             "name": name.decode(errors="backslashreplace"),
@@ -176,13 +175,12 @@ class _Sysman:
             "address": address,
             "driver": device.driver.decode(errors="backslashreplace"),
         }
-        return [card]
 
     def memory(self, place: int) -> Sequence[tuple[int | None, int, int | None]]:
         """Each module's tile, if it is on one, with its size and its free bytes, if known."""
         try:
             return self._states(place)
-        except _CallError as error:
+        except DriverError as error:
             if not self._is_core or error.code not in _ABSENT:
                 raise
         modules = self._list("zeDeviceGetMemoryProperties", _CoreMemory, self._devices[place])
@@ -202,7 +200,7 @@ class _Sysman:
         for number, handle in enumerate(handles):
             try:
                 self._call("zesMemoryGetProperties", handle, byref(module := _Module()))
-            except _CallError:
+            except DriverError:
                 # It refuses a type of memory that it doesn't know. It lists one for each tile.
                 modules.append((handle, number if len(handles) > 1 else None, 0))
                 continue
@@ -227,7 +225,7 @@ def serve() -> None:
         try:
             sysman = sysman or _Sysman()
             answer = [getattr(sysman, name)(*arguments), ""]
-        except (_CallError, OSError) as error:
+        except (DriverError, OSError) as error:
             answer = [None, str(error)]
         signal.setitimer(signal.ITIMER_REAL, 0)
         children.answer(answer)

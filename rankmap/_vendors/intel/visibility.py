@@ -6,6 +6,7 @@ The driver's mask applies first. SYCL, and so torch, then picks by ONEAPI_DEVICE
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from rankmap._core.errors import BindError, NoDeviceError
@@ -15,32 +16,29 @@ from rankmap._vendors.intel import settings
 from rankmap._vendors.intel.settings import BUS_ORDER, HIERARCHY, MASK, SELECTOR
 from rankmap._vendors.masks import Mask, numbering, without_looking
 
+_EVERY_GPU = "level_zero:gpu"
+_DEVICE = re.compile(r"(\*|cpu|gpu|fpga|[0-9]{1,9})(?:\.(\*|[0-9]{1,9}))?(\.(?:\*|[0-9]{1,9}))?")
+
+
+class _Term(NamedTuple):
+    discards: bool
+    is_for_level_zero: bool
+    device: str
+    tile: str | None
+
 
 def masks(env: Mapping[str, str]) -> list[Mask]:
     found = []
     if (mask := settings.mask_of(env)) is not None:
-        found.append(
-            Mask(
-                MASK,
-                mask,
-                lambda _, __, node: settings.pick(mask, node, env)[0],
-                mask.strip().removesuffix(",") in ("-1", "NoDevFiles"),
-            )
-        )
+        hides = mask.strip().removesuffix(",") in ("-1", "NoDevFiles")
+        found.append(Mask(MASK, mask, lambda _, __, node: settings.pick(mask, node, env)[0], hides))
     if terms := env.get(SELECTOR, "").strip():
-        found.append(
-            Mask(
-                SELECTOR,
-                terms,
-                lambda _, devices, node: _select(terms, devices, node),
-                wants_no_gpu(terms),
-            )
-        )
+        found.append(Mask(SELECTOR, terms, partial(_pick_as_sycl, terms), _wants_no_gpu(terms)))
     return found
 
 
 def names_gpus(env: Mapping[str, str]) -> bool:
-    return bool(settings.mask_of(env)) or asks_for_level_zero(env.get(SELECTOR, ""))
+    return bool(settings.mask_of(env)) or _asks_for_level_zero(env.get(SELECTOR, ""))
 
 
 def visible_gpus(node: Node, env: Mapping[str, str], host: str, labels: Labels) -> VisibleGpus:
@@ -74,7 +72,9 @@ def _as_torch_counts(visible: VisibleGpus, node: Node, env: Mapping[str, str]) -
 
 
 def _under_masks(node: Node, env: Mapping[str, str], host: str, labels: Labels) -> VisibleGpus:
-    gpus, supply, applied = settings.unmasked(node, env), f"{host} has", []
+    """Apply the driver's mask and then the selector. One that leaves no GPU is an error."""
+    gpus = settings.unmasked(node, env)
+    supply, applied = f"{host} has", []
     if not gpus:
         raise NoDeviceError(
             f"{labels.runtime} can use none of the GPUs on {host}: each is a tile of no card.\n"
@@ -84,8 +84,9 @@ def _under_masks(node: Node, env: Mapping[str, str], host: str, labels: Labels) 
         shown = setting(variable, value)
         way_out = f'set it to "{labels.hiding}"' if variable == MASK else f"set {labels.hide_all}"
         fix = f"Correct it, or {way_out} to run on the CPU."
+        offered = gpus
         try:
-            offered, gpus = gpus, pick([], gpus, node)
+            gpus = pick([], offered, node)
         except ValueError as error:
             reader = "Intel's driver would abort on it" if variable == MASK else "it can't be used"
             raise NoDeviceError(f"{shown} is wrong, and {reader}: {error}.\n{fix}") from None
@@ -105,7 +106,7 @@ def _hint(variable: str, value: str, node: Node, env: Mapping[str, str]) -> str:
     if "." in value and settings.is_flat(node, env):
         return f", and card.tile needs {HIERARCHY}=COMPOSITE"
     if variable == SELECTOR:
-        return f", and torch uses only those that {EVERY_GPU} names"
+        return f", and torch uses only those that {_EVERY_GPU} names"
     return ""
 
 
@@ -131,20 +132,9 @@ def isolating(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> dict[s
             )
         # A selector has split these tiles, and the mask alone would join them again.
         changes[HIERARCHY] = "FLAT"
-    if not takes_all(env.get(SELECTOR, "")):
-        changes[SELECTOR] = EVERY_GPU  # its numbers would count within the new mask
+    if not _takes_all(env.get(SELECTOR, "")):
+        changes[SELECTOR] = _EVERY_GPU  # its numbers would count within the new mask
     return {MASK: settings.mask_for(gpus, node, {**env, **changes}), **changes}
-
-
-EVERY_GPU = "level_zero:gpu"
-_DEVICE = re.compile(r"(\*|cpu|gpu|fpga|[0-9]{1,9})(?:\.(\*|[0-9]{1,9}))?(\.(?:\*|[0-9]{1,9}))?")
-
-
-class _Term(NamedTuple):
-    discards: bool
-    is_for_level_zero: bool
-    device: str
-    tile: str | None
 
 
 def _written_terms(value: str) -> list[_Term]:
@@ -165,38 +155,43 @@ def _written_terms(value: str) -> list[_Term]:
 
 def _terms(value: str) -> list[_Term]:
     terms = _written_terms(value)
-    return [*terms, _Term(False, True, "*", None)] if all(t.discards for t in terms) else terms
+    if all(term.discards for term in terms):  # they then discard from every device
+        terms.append(_Term(discards=False, is_for_level_zero=True, device="*", tile=None))
+    return terms
 
 
-def asks_for_level_zero(value: str) -> bool:
+def _asks_for_level_zero(value: str) -> bool:
     with suppress(ValueError):
         return any(term.is_for_level_zero and not term.discards for term in _written_terms(value))
     return False
 
 
-def wants_no_gpu(value: str) -> bool:
+def _wants_no_gpu(value: str) -> bool:
     with suppress(ValueError):
         return all(term.discards or term.device in ("cpu", "fpga") for term in _terms(value))
     return False
 
 
-def takes_all(value: str) -> bool:
+def _takes_all(value: str) -> bool:
     """Whether it means the same under any mask."""
     ours = [t for t in _terms(value) if t.is_for_level_zero and t.device not in ("cpu", "fpga")]
     return not any(term.discards or term.tile or term.device.isdecimal() for term in ours)
 
 
-def _select(value: str, devices: Sequence[Gpu], node: Node) -> list[Gpu]:
+def _pick_as_sycl(value: str, _: list[str], devices: Sequence[Gpu], node: Node) -> list[Gpu]:
     """The devices keep their order. A selector that can't be read is a ValueError."""
     terms = [term for term in _terms(value) if term.is_for_level_zero]
 
     def named(discards: bool) -> Iterator[Gpu]:
         for number, gpu in enumerate(devices):
             for term in terms:
-                if term.discards == discards and _matches(term.device, number):
-                    parts = enumerate(settings.tiles_of(node, gpu))
-                    tile = term.tile
-                    yield from [t for n, t in parts if _matches(tile, n)] if tile else [gpu]
+                if term.discards != discards or not _matches(term.device, number):
+                    continue
+                if term.tile:
+                    tiles = enumerate(settings.tiles_of(node, gpu))
+                    yield from (tile for place, tile in tiles if _matches(term.tile, place))
+                else:
+                    yield gpu
 
     gone = {gpu.uuid for gpu in named(discards=True)}
     return [gpu for gpu in dict.fromkeys(named(False)) if gone.isdisjoint((gpu.uuid, gpu.parent))]

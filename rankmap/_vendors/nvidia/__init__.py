@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 from rankmap._core import files
-from rankmap._core.errors import MemoryQueryError
+from rankmap._core.errors import MemoryQueryError, NoDeviceError
 from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._core.text import host_name
-from rankmap._vendors.base import BROKEN, TOO_FULL, Vendor, cannot_bind, taken
-from rankmap._vendors.masks import Mask, leading_number, means_none
+from rankmap._vendors.base import BROKEN, TOO_FULL, DriverError, Vendor, cannot_bind, taken
+from rankmap._vendors.masks import Mask, apply_masks, leading_number, means_none
 from rankmap._vendors.nvidia import cuda, libcuda, nvml, settings
-from rankmap._vendors.nvidia.libcuda import Driver, DriverError
+from rankmap._vendors.nvidia.libcuda import Driver
 
 _NCCL_ALLOWS_SLICES = "NCCL_MULTI_RANK_GPU_ENABLE"
 
@@ -32,13 +31,19 @@ class Nvidia(Vendor):
         bus_order=f"{settings.ORDER}=PCI_BUS_ID",
         mpi_queries=("MPIX_Query_cuda_support",),
     )
-    signs = Signs(0x10DE, "nvml", "cuda", "NVIDIAUUID", device_file="/dev/nvidiactl")
+    signs = Signs(
+        pci_vendor=0x10DE,
+        tool_device="nvml",
+        runtime_device="cuda",
+        uuid_key="NVIDIAUUID",
+        device_file="/dev/nvidiactl",
+    )
     precedence = 2
     cap_variable = settings.MPS_LIMIT
     can_synchronize = True
 
     def __init__(self) -> None:
-        self._nvml, self._cuda = nvml.Nvml(), cuda.Cuda(self.labels)
+        self._nvml, self._cuda = nvml.Nvml(), cuda.Cuda()
 
     def masks(self, env: Mapping[str, str]) -> list[Mask]:
         value = env.get(settings.MASK)
@@ -50,7 +55,8 @@ class Nvidia(Vendor):
         self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str], has_daemon: bool
     ) -> dict[str, str | None]:
         # Many programs can't read a UUID there, and take a number for nvidia-smi's.
-        is_in_place = all(node.gpus[gpu.physical_index :][:1] == (gpu,) for gpu in gpus)
+        by_place = dict(enumerate(node.gpus))
+        is_in_place = all(by_place.get(gpu.physical_index) == gpu for gpu in gpus)
         if is_in_place and not has_daemon and settings.order_is_plain(node, env):
             return {settings.MASK: ",".join(str(gpu.physical_index) for gpu in gpus)}
         return {settings.MASK: ",".join(settings.in_full(gpu.uuid) for gpu in gpus)}
@@ -104,12 +110,10 @@ class Nvidia(Vendor):
         """None where NVML shows no sign of a driver, since the node may be another vendor's."""
         try:
             node = self._nvml.survey()
+        except (nvml.NotInstalledError, nvml.NotLoadedError):
+            return None
         except nvml.NVMLError as error:
-            return (
-                None
-                if nvml.is_absent(error) or nvml.is_unloaded(error)
-                else self._without_nvml(error)
-            )
+            return self._without_nvml(error)
         return node if node.gpus or node.fault else None
 
     def last_resort(self) -> Node | None:
@@ -120,26 +124,55 @@ class Nvidia(Vendor):
             return self._without_nvml(error)
         return None
 
-    def _without_nvml(self, failure: Any) -> Node | None:
-        said, is_broken = "CUDA's driver library isn't installed", not nvml.is_absent(failure)
+    def _without_nvml(self, failure: Exception) -> Node | None:
+        """Survey through CUDA. If that finds no GPU either, a driver that is here is broken."""
+        is_broken = not isinstance(failure, nvml.NotInstalledError)
+        said = "CUDA's driver library isn't installed"
         if cuda.is_installed():
             try:
                 if (node := self._cuda.survey()).gpus:
                     return node
                 said = "CUDA finds no device"
             except DriverError as error:
-                said, is_broken = str(error), is_broken or error.code != libcuda.STUB_LIBRARY
-        return (
-            Node(fault=f"{nvml.describe(failure)}, and {said}", kind="cuda") if is_broken else None
-        )
+                said = str(error)
+                is_broken = is_broken or error.code != libcuda.STUB_LIBRARY
+        if not is_broken:
+            return None
+        return Node(fault=f"{nvml.describe(failure)}, and {said}", kind="cuda")
 
     def order(self, node: Node, env: Mapping[str, str]) -> Sequence[Gpu]:
-        return self._cuda.order(node, env)
+        if not node.gpus or (
+            settings.order_is_plain(node, env) and not self.has_sharing_daemon(env)
+        ):
+            return node.gpus
+        return self._cuda.numbered_under(node, None, env)
 
     def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
-        return self._cuda.visible_gpus(node, self.masks(env), env)
+        """A child is started to ask CUDA only where the answer can't be worked out."""
+        masks = self.masks(env)
+
+        def apply(order: Sequence[Gpu], answer: Sequence[Gpu] | None = None) -> VisibleGpus:
+            return apply_masks(masks, node, order, host_name(), self.labels, answer)
+
+        if driver := self._cuda.started():
+            # CUDA reads the mask once, so a later edit must not change our answer.
+            gpus = self._cuda.started_with(node, driver)
+            with suppress(NoDeviceError):
+                if (visible := apply(node.gpus)).gpus == gpus:
+                    return visible
+            return VisibleGpus(gpus, "that CUDA started with")
+        for mask in masks:
+            if mask.hides_all:
+                return mask.nothing_visible()
+            if settings.has_slices(node):
+                # What a process may see of several slices depends on the driver's release.
+                return apply(node.gpus, self._cuda.numbered_under(node, mask.value, env))
+            if settings.names_cards(mask.value) and not self.has_sharing_daemon(env):
+                return apply(node.gpus)
+        return apply(self.order(node, env))
 
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
+        """Ask NVML, then this process's own context, and then a child's."""
         if gpu.unified:
             return None
         try:
@@ -148,7 +181,10 @@ class Nvidia(Vendor):
             tried = [nvml.describe(error)]
         try:
             if context := self._context(node, gpu):
-                return cuda.own_memory(context[0], gpu, context[1])
+                driver, ordinal = context
+                total, free = driver.memory(ordinal)
+                source = "CUDA, in this process's context"
+                return Reading(gpu.uuid, total, free, total - free, source)
             tried.append("this process has no context on it")
         except DriverError as error:
             tried.append(f"in this process {error}")
@@ -162,7 +198,7 @@ class Nvidia(Vendor):
         )
 
     def numa_nodes(self, coreless: Mapping[int, int]) -> set[int]:
-        return nvml.gpus_numa_nodes(self._nvml, coreless)
+        return self._nvml.numa_nodes(coreless)
 
     def status(self, gpu: Gpu) -> GpuStatus:
         return self._nvml.status(gpu)
@@ -186,7 +222,7 @@ class Nvidia(Vendor):
         return self._nvml.links(node.gpus)
 
     def has_sharing_daemon(self, env: Mapping[str, str]) -> bool:
-        return cuda.uses_mps(env)
+        return settings.MPS_PIPES in env or os.access("/tmp/nvidia-mps/control", os.F_OK)
 
     def has_started(self) -> bool:
         return self._cuda.started() is not None
@@ -203,11 +239,9 @@ class Nvidia(Vendor):
         return None
 
     def may_be_open(self, ordinal: int | None = None) -> bool:
-        if driver := self._cuda.started():
-            return bool(
-                driver.open_contexts() if ordinal is None else driver.context_state(ordinal)
-            )
-        return False
+        if not (driver := self._cuda.started()):
+            return False
+        return bool(driver.open_contexts() if ordinal is None else driver.context_state(ordinal))
 
     def make_current(self, gpu: Gpu, ordinal: int, undo: ExitStack) -> None:
         try:

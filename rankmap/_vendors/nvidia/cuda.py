@@ -1,17 +1,18 @@
 """What only the CUDA driver knows, learned without starting CUDA in this process."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import Any
+from uuid import UUID
 
 from rankmap._core.children import Child, ChildError, TimedOutError
 from rankmap._core.errors import NoDeviceError
-from rankmap._core.records import Gpu, Labels, Node, Reading, VisibleGpus
+from rankmap._core.records import Gpu, Node, Reading
 from rankmap._core.text import host_name, setting
-from rankmap._vendors.masks import Mask, apply_masks
+from rankmap._vendors.base import DriverError, is_loaded
 from rankmap._vendors.nvidia import libcuda, settings
-from rankmap._vendors.nvidia.libcuda import Driver, DriverError
+from rankmap._vendors.nvidia.libcuda import Driver
 from rankmap._vendors.nvidia.settings import MASK, ORDER, in_full
 
 # Seconds. Several ranks starting CUDA at once on a cold node can take ten or more.
@@ -33,7 +34,7 @@ def digits(uuid: str) -> str:
     return in_full(uuid)[4:].replace("-", "").lower()
 
 
-def match(devices: Iterable[Mapping[str, Any]], node: Node) -> tuple[Gpu, ...]:
+def _match(devices: Iterable[Mapping[str, Any]], node: Node) -> tuple[Gpu, ...]:
     """The node's GPUs that the driver listed, in its order."""
     known = {digits(gpu.uuid): gpu for gpu in node.gpus}
     try:
@@ -42,24 +43,10 @@ def match(devices: Iterable[Mapping[str, Any]], node: Node) -> tuple[Gpu, ...]:
         raise DriverError(f"CUDA lists a GPU that NVML doesn't, with UUID {error}") from None
 
 
-def own_memory(driver: Driver, gpu: Gpu, ordinal: int) -> Reading:
-    total, free = driver.memory(ordinal)
-    return Reading(gpu.uuid, total, free, total - free, "CUDA, in this process's context")
-
-
-def _spell(prefix: str, text: str) -> str:
-    return "-".join((prefix, text[:8], text[8:12], text[12:16], text[16:20], text[20:]))
-
-
-def uses_mps(env: Mapping[str, str]) -> bool:
-    return settings.MPS_PIPES in env or os.access("/tmp/nvidia-mps/control", os.F_OK)
-
-
 class Cuda:
     """The driver. Its answers on how it numbers the GPUs are kept, since each takes a child."""
 
-    def __init__(self, labels: Labels) -> None:
-        self._labels = labels
+    def __init__(self) -> None:
         self._started_with: tuple[Gpu, ...] | None = None
         self._driver: Driver | None = None
         self._has_timed_out = False  # then no later call waits again
@@ -68,37 +55,36 @@ class Cuda:
     def started(self) -> Driver | None:
         """The driver, if something has started CUDA in this process."""
         if self._driver is None:
-            if not libcuda.is_loaded():
+            if not is_loaded(libcuda.NAME):
                 return None
             self._driver = Driver()
         return None if self._driver.context_state(0) is None else self._driver
 
     def survey(self) -> Node:
         """The node's GPUs where NVML can't list them, numbered by PCI address as NVML would."""
-        devices = self.devices_under(None, None)
+        devices = self._devices_under(None, None)
         buses = sorted({device["pci_bus_id"] for device in devices})
         gpus = []
         for device in devices:
-            card = _spell("GPU", device["card"])
-            is_slice = device["uuid"] != device["card"]
+            card = f"GPU-{UUID(device['card'])}"
             domain, _, rest = device["pci_bus_id"].upper().partition(":")
-            gpus.append(
-                Gpu(
-                    "cuda",
-                    buses.index(device["pci_bus_id"]),
-                    _spell("MIG", device["uuid"]) if is_slice else card,
-                    device["name"],
-                    f"{domain:0>8}:{rest}",
-                    device["unified"],
-                    card if is_slice else "",
-                    UNKNOWN_INSTANCE if is_slice else "",
-                    device["unified"],
-                )
+            gpu = Gpu(
+                kind="cuda",
+                physical_index=buses.index(device["pci_bus_id"]),
+                uuid=card,
+                name=device["name"],
+                pci_bus_id=f"{domain:0>8}:{rest}",
+                unified=device["unified"],
+                integrated=device["unified"],
             )
+            if device["uuid"] != device["card"]:  # a slice
+                uuid = f"MIG-{UUID(device['uuid'])}"
+                gpu = gpu._replace(uuid=uuid, parent=card, instance=UNKNOWN_INSTANCE)
+            gpus.append(gpu)
         gpus.sort(key=lambda gpu: gpu.physical_index)
         return Node(tuple(gpus), "NVIDIA driver without NVML", kind="cuda")
 
-    def devices_under(self, mask: str | None, order: str | None) -> list[dict[str, Any]]:
+    def _devices_under(self, mask: str | None, order: str | None) -> list[dict[str, Any]]:
         """The devices that a new process would see under a mask and a CUDA_DEVICE_ORDER."""
         try:
             return list(self._ask_child("devices", mask, order))
@@ -131,48 +117,23 @@ class Cuda:
             raise DriverError(reply["error"], reply["code"])
         return reply["answer"]
 
-    def order(self, node: Node, env: Mapping[str, str]) -> Sequence[Gpu]:
-        if not node.gpus or (settings.order_is_plain(node, env) and not uses_mps(env)):
-            return node.gpus
-        return self._numbered_under(node, None, env)
-
-    def visible_gpus(self, node: Node, masks: list[Mask], env: Mapping[str, str]) -> VisibleGpus:
-        def apply(order: Sequence[Gpu], answer: Sequence[Gpu] | None = None) -> VisibleGpus:
-            return apply_masks(masks, node, order, host_name(), self._labels, answer)
-
-        if driver := self.started():
-            # CUDA reads the mask once, so a later edit must not change our answer.
-            gpus = self.started_with(node, driver)
-            with suppress(NoDeviceError):
-                if (visible := apply(node.gpus)).gpus == gpus:
-                    return visible
-            return VisibleGpus(gpus, "that CUDA started with")
-        for mask in masks:
-            if mask.hides_all:
-                return mask.nothing_visible()
-            if settings.has_slices(node):
-                # What a process may see of several slices depends on the driver's release.
-                return apply(node.gpus, self._numbered_under(node, mask.value, env))
-            if settings.names_cards(mask.value) and not uses_mps(env):
-                return apply(node.gpus)
-        return apply(self.order(node, env))
-
     def started_with(self, node: Node, driver: Driver) -> tuple[Gpu, ...]:
         if self._started_with is None:
             try:
-                self._started_with = match(driver.devices(), node)
+                self._started_with = _match(driver.devices(), node)
             except DriverError as error:
                 raise _unknown(error) from None
         return self._started_with
 
-    def _numbered_under(
+    def numbered_under(
         self, node: Node, mask: str | None, env: Mapping[str, str]
     ) -> tuple[Gpu, ...]:
-        order = env.get(settings.ORDER)
+        """The GPUs that a new process would see under a mask, in its order."""
+        order = env.get(ORDER)
         key = mask, order, os.environ.get(settings.MPS_PIPES)
         if key not in self._answers:
             try:
-                self._answers[key] = match(self.devices_under(mask, order), node)
+                self._answers[key] = _match(self._devices_under(mask, order), node)
             except DriverError as error:
                 raise _unknown(error) from None
         return self._answers[key]
@@ -181,5 +142,5 @@ class Cuda:
 def _unknown(error: DriverError) -> NoDeviceError:
     return NoDeviceError(
         f"Only the CUDA driver knows how it numbers the GPUs on {host_name()}, and {error}.\n"
-        f"Check nvidia-smi there, or set {setting(settings.MASK, '')} to run on the CPU."
+        f"Check nvidia-smi there, or set {setting(MASK, '')} to run on the CPU."
     )

@@ -10,6 +10,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from rankmap._core import children
+from rankmap._vendors.base import DriverError
 
 NAME = "libcuda.so.1"
 OUT_OF_MEMORY = 2
@@ -38,22 +39,6 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "cuCtxSynchronize": (),
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
 }
-
-
-class DriverError(Exception):
-    """A driver call failed. `code` is the CUresult, or 0 if there was none."""
-
-    def __init__(self, message: str, code: int = 0) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-def is_loaded() -> bool:
-    try:
-        ctypes.CDLL(NAME, os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True
 
 
 class Driver:

@@ -17,17 +17,13 @@ from rankmap._core.text import plain
 from rankmap._vendors.masks import leading_number
 
 NVMLError = pynvml.NVMLError
+NotInstalledError = pynvml.NVMLError_LibraryNotFound
+NotLoadedError = pynvml.NVMLError_DriverNotLoaded
 _CPU_WORDS = 64  # of 64 cores each
 _MOST_LINKS = 18
 _LINK = 25_000  # MB/s, at the least
-
-
-def is_absent(error: Any) -> bool:
-    return bool(error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
-
-
-def is_unloaded(error: Any) -> bool:
-    return bool(error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_CARDS = "/proc/driver/nvidia/gpus"
+_COHERENT = re.compile(r"\bG[HB][23]00\b")
 
 
 def describe(error: Any) -> str:
@@ -60,7 +56,8 @@ class Nvml:
             fault = "every GPU is lost" if len(lost) == cards else "MIG is on, with no instances"
         version = _optional(pynvml.nvmlSystemGetDriverVersion) or "unknown"
         release = leading_number(version) or 0
-        return Node(tuple(gpus), f"NVIDIA driver {version}", tuple(lost), fault, "cuda", release)
+        driver = f"NVIDIA driver {version}"
+        return Node(tuple(gpus), driver, tuple(lost), fault, kind="cuda", release=release)
 
     def memory(self, gpu: Gpu) -> Reading:
         info = self._ask(_memory_info, gpu.uuid)
@@ -72,13 +69,7 @@ class Nvml:
         words = _optional(
             self._ask, lambda handle: pynvml.nvmlDeviceGetCpuAffinity(handle, _CPU_WORDS), card
         )
-        cpus = frozenset(
-            64 * place + bit
-            for place, word in enumerate(words or ())
-            if word
-            for bit in range(64)
-            if word >> bit & 1
-        )
+        cpus = files.cpu_bitmap(words or (), 64)
         return GpuStatus(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, cpus)
 
     def holders(self, gpu: Gpu) -> dict[int, int | None] | None:
@@ -109,7 +100,29 @@ class Nvml:
         found = _optional(self._ask, pynvml.nvmlDeviceGetCudaComputeCapability, gpu.card)
         return (found[0], found[1]) if found else None
 
-    def numa_node(self, gpu: Gpu) -> int:
+    def numa_nodes(self, coreless: Mapping[int, int]) -> set[int]:
+        """Which of the NUMA nodes that have no cores, given with their sizes, are GPUs."""
+        named: set[int] = set()
+        for card in files.names(_CARDS):
+            status = files.read(f"{_CARDS}/{card}/numa_status") or ""
+            named.update(map(int, re.findall(r"^Node:\s+([0-9]{1,9})$", status, re.M)))
+        sizes, is_coherent, is_sliced = [], False, False
+        with suppress(NVMLError):
+            for gpu in self.survey().gpus:
+                is_coherent = is_coherent or bool(_COHERENT.search(gpu.name))
+                is_sliced = is_sliced or bool(gpu.instance)
+                named.add(self._numa_node(gpu))
+                with suppress(NVMLError):
+                    sizes.append(self.memory(gpu).total)
+        named &= coreless.keys()
+        if is_sliced and (named or is_coherent):  # each slice then has a node of its own
+            return set(coreless)
+        # The driver may list only this job's GPUs. The others' nodes are of the same size.
+        sizes = [coreless[node] for node in named] or sizes
+        alike = {n for n, total in coreless.items() if any(abs(total - s) < s / 10 for s in sizes)}
+        return alike or (set(coreless) if is_coherent else set())
+
+    def _numa_node(self, gpu: Gpu) -> int:
         """The NUMA node that a GPU's memory is, or -1."""
         query = getattr(pynvml, "nvmlDeviceGetNumaNodeId", None)  # new in release 12.550
         node = query and _optional(self._ask, query, gpu.card)
@@ -139,17 +152,14 @@ class Nvml:
         slices = []
         for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
             part = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)
-            if part is not None:
-                ids = pynvml.nvmlDeviceGetGpuInstanceId, pynvml.nvmlDeviceGetComputeInstanceId
-                slices.append(
-                    card._replace(
-                        uuid=pynvml.nvmlDeviceGetUUID(part),
-                        name=_optional(_name, part) or name,
-                        parent=uuid,
-                        instance="/".join(str(query(part)) for query in ids),
-                    )
-                )
-                self._handles[slices[-1].uuid] = part
+            if part is None:
+                continue
+            own = card._replace(uuid=pynvml.nvmlDeviceGetUUID(part), parent=uuid)
+            own_name = _optional(_name, part) or name
+            gpu_instance = pynvml.nvmlDeviceGetGpuInstanceId(part)
+            instance = f"{gpu_instance}/{pynvml.nvmlDeviceGetComputeInstanceId(part)}"
+            slices.append(own._replace(name=own_name, instance=instance))
+            self._handles[own.uuid] = part
         return slices
 
 
@@ -157,9 +167,10 @@ def _far_ends(handle: Any) -> Counter[str]:
     """The PCI address at the far end of each link that is up."""
     ends: Counter[str] = Counter()
     for link in range(_MOST_LINKS):
-        if _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link) != pynvml.NVML_FEATURE_DISABLED:
-            pci = _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
-            ends.update([pci.busId.upper()] if pci else [])
+        if _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link) == pynvml.NVML_FEATURE_DISABLED:
+            continue
+        if pci := _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            ends[pci.busId.upper()] += 1
     return ends
 
 
@@ -198,32 +209,3 @@ def _is_unified(handle: Any) -> bool:
             raise
         return bool(error.value == pynvml.NVML_ERROR_NOT_SUPPORTED)
     return False
-
-
-_CARDS = "/proc/driver/nvidia/gpus"
-_COHERENT = re.compile(r"\bG[HB][23]00\b")
-
-
-def gpus_numa_nodes(nvml: Nvml, coreless: Mapping[int, int]) -> set[int]:
-    """Pick from the nodes that have no cores, given with their sizes."""
-    named = set(_in_the_drivers_files())
-    sizes, is_coherent, is_sliced = [], False, False
-    with suppress(NVMLError):
-        for gpu in nvml.survey().gpus:
-            is_coherent = is_coherent or bool(_COHERENT.search(gpu.name))
-            is_sliced = is_sliced or bool(gpu.instance)
-            named.add(nvml.numa_node(gpu))
-            with suppress(NVMLError):
-                sizes.append(nvml.memory(gpu).total)
-    named &= coreless.keys()
-    if is_sliced and (named or is_coherent):  # each slice then has a node of its own
-        return set(coreless)
-    # The driver may list only this job's GPUs. The others' nodes are of the same size.
-    sizes = [coreless[node] for node in named] or sizes
-    alike = {n for n, total in coreless.items() if any(abs(total - s) < s / 10 for s in sizes)}
-    return alike or (set(coreless) if is_coherent else set())
-
-
-def _in_the_drivers_files() -> list[int]:
-    texts = [files.read(f"{_CARDS}/{card}/numa_status") or "" for card in files.names(_CARDS)]
-    return [int(node) for node in re.findall(r"^Node:\s+([0-9]{1,9})$", "\n".join(texts), re.M)]

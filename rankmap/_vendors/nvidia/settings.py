@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from rankmap._core.arguments import unit_of
 from rankmap._core.records import Gpu, Node
 from rankmap._vendors.masks import leading_number, numbered_gpu, only_match
 
@@ -78,7 +79,9 @@ def mps_limit(value: str, gpu: Gpu, ordinal: int) -> tuple[int | None, list[str]
         if not parsed:
             unread.append(entry)
             continue
-        device = parsed[1]
-        if int(device) == ordinal if device.isdigit() else in_full(gpu.uuid).startswith(device):
-            limit = int(parsed[2]) << (30 if parsed[3].upper() == "G" else 20)
+        device, number, unit = parsed.groups()
+        is_number = device.isdigit()
+        is_meant = int(device) == ordinal if is_number else in_full(gpu.uuid).startswith(device)
+        if is_meant:
+            limit = int(number) * unit_of(unit)
     return limit, unread
