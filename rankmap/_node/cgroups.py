@@ -24,7 +24,7 @@ class _Group(NamedTuple):
     name: str
     key: str
     version: int
-    hidden_limit: bool  # an ancestor outside this container has a limit, which v1 passes down
+    hidden_limit: bool = False  # v1 passes down the limit of an ancestor outside this container
 
 
 def read(skipped: list[str]) -> list[Reading]:
@@ -40,9 +40,10 @@ def is_in_slurms_group(job: str) -> bool:
 def usage() -> int | None:
     """What the innermost group with a limit uses, or else the innermost of all."""
     groups = sorted(_own(), key=lambda group: _limit(group, []) >= MOST_BYTES)
-    return next(
-        (used for group in groups if (used := files.number(_usage(group))) is not None), None
-    )
+    for group in groups:
+        if (used := files.number(_usage(group))) is not None:
+            return used
+    return None
 
 
 def kills() -> tuple[str, int | None]:
@@ -89,14 +90,16 @@ def chain(version: int, path: str, controller: str) -> list[tuple[str, str]]:
 def _groups(membership: str) -> list[_Group]:
     if not (found := path_of(membership, "memory")):
         return []
-    groups, version, folders = [], found[0], chain(*found, "memory")
+    version, path = found
+    folders = chain(version, path, "memory")
+    groups = []
     for folder, name in folders:
         try:
             status = os.stat(folder)
         except OSError:
             continue
         # The inode is the same from every container, which the path is not.
-        group = _Group(folder, name, f"cgroup {status.st_dev}:{status.st_ino}", version, False)
+        group = _Group(folder, name, f"cgroup {status.st_dev}:{status.st_ino}", version)
         is_top = folder == folders[-1][0]
         if version == 1 and is_top and (limit := _inherited_limit(folder)) < _limit(group, []):
             # The ancestor may hold other ranks' containers too, and all know it by its limit.
@@ -113,11 +116,12 @@ def _find(path: str, version: int, controller: str) -> tuple[Mount, list[str]]:
     else:
         ours = [mount for mount in uncovered if mount.kind == "cgroup2"]
     usual_point = f"/sys/fs/cgroup/{controller}" if version == 1 else "/sys/fs/cgroup"
-    ours = ours or [Mount("", "/", usual_point, "", [])]
+    ours = ours or [Mount(device="", root="/", point=usual_point, kind="", options=[])]
     for mount in ours:
-        if set(levels := mount.root.split("/")[1:]) == {".."} and "/.." not in path:
+        levels = mount.root.split("/")[1:]
+        if set(levels) == {".."} and "/.." not in path:
             # It was mounted outside our cgroup namespace, which hides the names of those levels.
-            for top in glob.glob("/".join("*" * len(levels)), root_dir=mount.point):
+            for top in glob.glob("/".join("*" for _ in levels), root_dir=mount.point):
                 members = files.read(f"{mount.point}/{top}{path.rstrip('/')}/cgroup.procs")
                 if str(os.getpid()) in (members or "").split():
                     return mount._replace(root="/"), f"{top}{path}".rstrip("/").split("/")
@@ -168,4 +172,4 @@ def _room(group: _Group, limit: int) -> Reading:
     lines = _CACHE[group.version].findall(text or "")
     clean = sum(int(cached or 0) - int(unwritten or 0) for cached, unwritten in lines)
     free = min(limit, max(0, room + max(0, clean)))
-    return Reading(group.key, limit, free, limit - free, f"cgroup {group.name}", "cgroup")
+    return Reading.from_used(group.key, limit, limit - free, f"cgroup {group.name}", "cgroup")

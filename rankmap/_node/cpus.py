@@ -14,7 +14,11 @@ from rankmap._core.text import ranges
 from rankmap._node import cgroups
 from rankmap._node.slurm import slurm_cpus
 
-FOLDER = "/sys/devices/system/cpu"
+_CPUS = "/sys/devices/system/cpu"
+NUMA_NODES = "/sys/devices/system/node"
+_NONE: frozenset[int] = frozenset()
+# The last is for a v1 hierarchy that was mounted with `noprefix`.
+_CPUSET_FILES = "cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus", "effective_cpus"
 
 
 def affinity() -> frozenset[int]:
@@ -24,54 +28,22 @@ def affinity() -> frozenset[int]:
 
 
 def online_threads() -> frozenset[int]:
-    return files.cpu_list(f"{FOLDER}/online") or frozenset(range(os.cpu_count() or 1)) | affinity()
+    return files.cpu_list(f"{_CPUS}/online") or frozenset(range(os.cpu_count() or 1)) | affinity()
 
 
-def by_core(threads: frozenset[int]) -> tuple[tuple[int, ...], ...]:
+def _by_core(threads: frozenset[int]) -> tuple[tuple[int, ...], ...]:
     cores, left = [], set(threads)
     for thread in sorted(threads):
         if thread in left:
-            siblings = files.cpu_list(f"{FOLDER}/cpu{thread}/topology/thread_siblings_list")
-            cores.append(tuple(sorted(left & siblings | {thread})))
+            siblings = files.cpu_list(f"{_CPUS}/cpu{thread}/topology/thread_siblings_list")
+            cores.append(tuple(sorted((left & siblings) | {thread})))
             left.difference_update(cores[-1])
     return tuple(cores)
 
 
-def read() -> Cores:
-    return Cores(by_core(affinity()), len(online_threads()))
-
-
-def pin(cores: frozenset[int], undo: ExitStack) -> None:
-    """Pin every thread: the kernel's call affects only one, and libraries start theirs early."""
-    given = os.sched_getaffinity(0)
-    before: dict[int, set[int]] = {}
-
-    @undo.callback
-    def restore() -> None:
-        for thread in _threads():
-            with suppress(OSError):
-                os.sched_setaffinity(thread, before.get(thread) or given)
-
-    try:
-        for thread in _threads():
-            with suppress(ProcessLookupError):
-                before[thread] = os.sched_getaffinity(thread)
-                os.sched_setaffinity(thread, cores)
-    except OSError as error:
-        raise BindError(
-            f"Can't pin this process to cores {ranges(cores)}: {error.strerror}.\n"
-            "Leave the pinning to the launcher."
-        ) from None
-
-
-def _threads() -> list[int]:
-    return [thread.id for thread in psutil.Process().threads()]
-
-
-_NODES = "/sys/devices/system/node"
-_NONE: frozenset[int] = frozenset()
-# The last is for a v1 hierarchy that was mounted with `noprefix`.
-_FILES = "cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus", "effective_cpus"
+def given() -> Cores:
+    """What the launcher's pinning leaves this process."""
+    return Cores(_by_core(affinity()), len(online_threads()))
 
 
 def cores_and_cpuset(launch: Launch | None) -> Topology:
@@ -79,34 +51,27 @@ def cores_and_cpuset(launch: Launch | None) -> Topology:
     online = online_threads()
     nodes = {
         thread: node
-        for node in reversed(files.numbered_names(_NODES, "node"))
-        for thread in files.cpu_list(f"{_NODES}/node{node}/cpulist")
+        for node in reversed(files.numbered_names(NUMA_NODES, "node"))
+        for thread in files.cpu_list(f"{NUMA_NODES}/node{node}/cpulist")
     }
-    cores = [
-        Core(
-            files.number(f"{FOLDER}/cpu{threads[0]}/topology/physical_package_id") or 0,
-            nodes.get(threads[0], 0),
-            threads,
-        )
-        for threads in by_core(online)
-    ]
+    cores = []
+    for threads in _by_core(online):
+        socket = files.number(f"{_CPUS}/cpu{threads[0]}/topology/physical_package_id") or 0
+        cores.append(Core(socket, nodes.get(threads[0], 0), threads))
     return _cpusets(online, launch)._replace(cores=tuple(sorted(cores)))
 
 
 def _cpusets(online: frozenset[int], launch: Launch | None) -> Topology:
     """This process's cpuset, and the job's if that one is this task's own."""
     found = cgroups.path_of(files.read("/proc/self/cgroup") or "", "cpuset")
-    groups = [
-        (name, threads)
-        for folder, name in (cgroups.chain(*found, "cpuset") if found else ())
-        if (threads := online & _threads_of(folder))
-    ]
-    mine = groups[0][1] if groups else online & _as_the_kernel_allows(online) or online
+    chain = cgroups.chain(*found, "cpuset") if found else []
+    groups = [(name, threads) for folder, name in chain if (threads := online & _cpuset(folder))]
+    mine = groups[0][1] if groups else _as_the_kernel_allows(online)
     ranks = launch.local_size if launch else 1
 
     if (granted := slurm_cpus(os.environ)) and granted < _as_slurm_counts(mine, online):
         # Slurm holds this job by affinity alone, and the other cores may be other jobs'.
-        pinned = mine & affinity() or mine
+        pinned = (mine & affinity()) or mine
         is_own = ranks > 1 and _as_slurm_counts(pinned, pinned) * ranks <= granted
         return Topology(cpuset=pinned, job_cpuset=mine if is_own else _NONE, may_be_shared=True)
     if not launch or ranks == 1 or mine == online or not groups:
@@ -125,11 +90,12 @@ def _cpusets(online: frozenset[int], launch: Launch | None) -> Topology:
 def _as_slurm_counts(threads: frozenset[int], whole: frozenset[int]) -> int:
     """Its CPUs may be threads or cores. A cpuset that is less than `whole` gets the doubt."""
     is_one_a_core = os.environ.get("SLURM_THREADS_PER_CORE") == "1"
-    return len(by_core(threads) if is_one_a_core or threads != whole else threads)
+    return len(_by_core(threads) if is_one_a_core or threads != whole else threads)
 
 
-def _threads_of(folder: str) -> frozenset[int]:
-    return next(filter(None, (files.cpu_list(f"{folder}/{name}") for name in _FILES)), _NONE)
+def _cpuset(folder: str) -> frozenset[int]:
+    lists = (files.cpu_list(f"{folder}/{name}") for name in _CPUSET_FILES)
+    return next(filter(None, lists), _NONE)
 
 
 def _as_the_kernel_allows(online: frozenset[int]) -> frozenset[int]:
@@ -145,7 +111,7 @@ def _as_the_kernel_allows(online: frozenset[int]) -> frozenset[int]:
         thread = threading.Thread(target=ask)
         thread.start()
         thread.join()
-    return answer[-1]
+    return (online & answer[-1]) or online
 
 
 def _holds_the_launcher(group: str, launch: Launch) -> bool:
@@ -157,3 +123,30 @@ def _holds_the_launcher(group: str, launch: Launch) -> bool:
             path = f"{found[1]}/" if found else "/../"
             return "/../" not in path and path.startswith(f"{group.rstrip('/')}/")
     return False
+
+
+def pin(cores: frozenset[int], undo: ExitStack) -> None:
+    """Pin every thread: the kernel's call affects only one, and libraries start theirs early."""
+    usual = os.sched_getaffinity(0)
+    before: dict[int, set[int]] = {}
+
+    @undo.callback
+    def restore() -> None:
+        for thread in _thread_ids():
+            with suppress(OSError):
+                os.sched_setaffinity(thread, before.get(thread) or usual)
+
+    try:
+        for thread in _thread_ids():
+            with suppress(ProcessLookupError):
+                before[thread] = os.sched_getaffinity(thread)
+                os.sched_setaffinity(thread, cores)
+    except OSError as error:
+        raise BindError(
+            f"Can't pin this process to cores {ranges(cores)}: {error.strerror}.\n"
+            "Leave the pinning to the launcher."
+        ) from None
+
+
+def _thread_ids() -> list[int]:
+    return [thread.id for thread in psutil.Process().threads()]

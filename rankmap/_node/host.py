@@ -17,33 +17,66 @@ from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import MOST_BYTES, Host, Kind, Reading
 from rankmap._node import cgroups
+from rankmap._node.cpus import NUMA_NODES
 from rankmap._node.slurm import slurm_grant
 
 _STATUS = "/proc/self/status"
 # Each limit, and the figure that the kernel holds against it.
 _RLIMITS = ("RLIMIT_AS", "VmSize"), ("RLIMIT_DATA", "VmData")
+# What the kernel counts as available. A NUMA node's file has no such sum.
+_AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
+_NETWORK = re.compile(
+    r"nfs4?|lustre|gpfs|beegfs|panfs|wekafs|ceph|cifs|smb3|afs|9p|dvs|pvfs2|gfs2|ocfs2|virtiofs"
+    r"|fuse\.(?!fuse-overlayfs|squashfuse).*"
+)
+_IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
+_MAGIC_IN_RAM = (0x01021994, 0x858458F6)  # tmpfs and ramfs, from linux/magic.h
+_REMARKS = {"network": " (a network file system)", "tmpfs": " (a tmpfs)", "disk": ""}
 
 
 def limits() -> Host:
     skipped: list[str] = []
-    of_node, groups = ram(), cgroups.read(skipped)
+    of_node = ram()
+    groups = cgroups.read(skipped)
     return Host([*of_node, *groups, *_granted(groups, skipped), *_rlimits(skipped)], skipped)
 
 
-def _rlimits(skipped: list[str]) -> list[Reading]:
-    readings = []
-    for name, figure in _RLIMITS:
-        limit, hard = resource.getrlimit(getattr(resource, name))
-        if not limit and name == "RLIMIT_DATA":  # mmap then goes by the hard limit
-            limit = hard
-        if not 0 <= limit < MOST_BYTES:
-            continue
-        if (used := files.sizes(_STATUS).get(figure)) is None:
-            skipped.append(f"{name}, because {_STATUS} doesn't give {figure}")
-        else:
-            used = min(used, limit)
-            readings.append(Reading(name, limit, limit - used, used, name, "rlimit"))
+def ram() -> list[Reading]:
+    """The RAM, and then the commit limit if the kernel enforces it."""
+    try:
+        figures = psutil.virtual_memory()
+    except (OSError, KeyError) as error:
+        raise MemoryQueryError(f"psutil can't read the host's memory: {error!r}.") from error
+    total, available = figures.total, figures.available
+    source = "host memory"
+    for node in _gpu_nodes():
+        sizes = files.sizes(f"{NUMA_NODES}/node{node}/meminfo")
+        total = max(0, total - sizes.get("MemTotal", 0))
+        available -= sum(sizes.get(name, 0) for name in _AVAILABLE)
+        source = "host memory, less the GPUs' NUMA nodes"
+    available = min(total, max(0, available))
+    readings = [Reading("ram", total, available, total - available, source, "ram")]
+    if files.number("/proc/sys/vm/overcommit_memory") == 2:
+        sizes = files.sizes("/proc/meminfo")
+        if limit := sizes.get("CommitLimit"):
+            used = sizes.get("Committed_AS", 0)
+            source = "the commit limit (vm.overcommit_memory=2)"
+            readings.append(Reading.from_used("commit", limit, used, source, "ram"))
     return readings
+
+
+@cache
+def _gpu_nodes() -> frozenset[int]:
+    """The NUMA nodes that are a GPU's memory. They have no cores, but nor has a memory expander."""
+    coreless = {
+        node: total
+        for node in files.numbered_names(NUMA_NODES, "node")
+        if not files.cpu_list(f"{NUMA_NODES}/node{node}/cpulist")
+        and (total := files.sizes(f"{NUMA_NODES}/node{node}/meminfo").get("MemTotal"))
+    }
+    if not coreless:
+        return frozenset()
+    return frozenset(node for vendor in _vendors.VENDORS for node in vendor.numa_nodes(coreless))
 
 
 def _granted(groups: list[Reading], skipped: list[str]) -> list[Reading]:
@@ -59,66 +92,27 @@ def _granted(groups: list[Reading], skipped: list[str]) -> list[Reading]:
     status = files.sizes(_STATUS)
     # Mapped files, such as libraries, are dropped before the job is killed.
     own = status.get("VmRSS", 0) - status.get("RssFile", 0)
-    held = min(grant.nbytes, own, *(group.used for group in groups))
-    return [Reading("grant", grant.nbytes, grant.nbytes - held, held, grant.source, "grant")]
+    held = min([own, *(group.used for group in groups)])
+    return [Reading.from_used("grant", grant.nbytes, held, grant.source, "grant")]
 
 
-_NODES = "/sys/devices/system/node"
-# What the kernel counts as available. A NUMA node's file has no such sum.
-_AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
-
-
-def ram() -> list[Reading]:
-    """The RAM, and then the commit limit if the kernel enforces it."""
-    try:
-        figures = psutil.virtual_memory()
-    except (OSError, KeyError) as error:
-        raise MemoryQueryError(f"psutil can't read the host's memory: {error!r}.") from error
-    total, available = figures.total, figures.available
-    source = "host memory"
-    for node in _gpu_nodes():
-        sizes = files.sizes(f"{_NODES}/node{node}/meminfo")
-        total = max(0, total - sizes.get("MemTotal", 0))
-        available -= sum(sizes.get(name, 0) for name in _AVAILABLE)
-        source = "host memory, less the GPUs' NUMA nodes"
-    available = min(total, max(0, available))
-    readings = [Reading("ram", total, available, total - available, source, "ram")]
-    if _forbids_overcommit():
-        sizes = files.sizes("/proc/meminfo")
-        if limit := sizes.get("CommitLimit"):
-            used = min(limit, sizes.get("Committed_AS", 0))
-            source = "the commit limit (vm.overcommit_memory=2)"
-            readings.append(Reading("commit", limit, limit - used, used, source, "ram"))
+def _rlimits(skipped: list[str]) -> list[Reading]:
+    readings = []
+    for name, figure in _RLIMITS:
+        limit, hard = resource.getrlimit(getattr(resource, name))
+        if not limit and name == "RLIMIT_DATA":  # mmap then goes by the hard limit
+            limit = hard
+        if not 0 <= limit < MOST_BYTES:
+            continue
+        if (used := files.sizes(_STATUS).get(figure)) is None:
+            skipped.append(f"{name}, because {_STATUS} doesn't give {figure}")
+        else:
+            readings.append(Reading.from_used(name, limit, used, name, "rlimit"))
     return readings
 
 
-def _forbids_overcommit() -> bool:
-    return files.number("/proc/sys/vm/overcommit_memory") == 2
-
-
-@cache
-def _gpu_nodes() -> frozenset[int]:
-    """The NUMA nodes that are a GPU's memory. They have no cores, but nor has a memory expander."""
-    coreless = {
-        node: total
-        for node in files.numbered_names(_NODES, "node")
-        if not files.cpu_list(f"{_NODES}/node{node}/cpulist")
-        and (total := files.sizes(f"{_NODES}/node{node}/meminfo").get("MemTotal"))
-    }
-    vendors = _vendors.VENDORS if coreless else ()
-    return frozenset(node for vendor in vendors for node in vendor.numa_nodes(coreless))
-
-
-_NETWORK = re.compile(
-    r"nfs4?|lustre|gpfs|beegfs|panfs|wekafs|ceph|cifs|smb3|afs|9p|dvs|pvfs2|gfs2|ocfs2|virtiofs"
-    r"|fuse\.(?!fuse-overlayfs|squashfuse).*"
-)
-_IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
-_MAGIC_IN_RAM = (0x01021994, 0x858458F6)  # tmpfs and ramfs, from linux/magic.h
-_REMARKS = {"network": " (a network file system)", "tmpfs": " (a tmpfs)", "disk": ""}
-
-
 def disk(scratch: str | None) -> Reading:
+    """The room in a scratch folder, or with None in the temporary one."""
     try:
         folder = tempfile.gettempdir() if scratch is None else scratch
     except OSError as error:
@@ -135,7 +129,7 @@ def disk(scratch: str | None) -> Reading:
     if not stat.S_ISDIR(status.st_mode):
         raise ValueError(f"scratch={folder!r} is not a folder.\nPass the folder that holds it.")
     total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
-    kind = _kind(status.st_dev, folder)
+    kind = _file_system_kind(status.st_dev, folder)
     if kind == "tmpfs" and not total:  # it has no size of its own, so only the host limits it
         total = free = MOST_BYTES
     source = folder + _REMARKS[kind]
@@ -143,7 +137,7 @@ def disk(scratch: str | None) -> Reading:
 
 
 @lru_cache(maxsize=64)
-def _kind(device: int, folder: str) -> Kind:
+def _file_system_kind(device: int, folder: str) -> Kind:
     number = f"{os.major(device)}:{os.minor(device)}"
     kinds = [mount.kind for mount in files.mounts() if mount.device == number]
     if any(map(_NETWORK.fullmatch, kinds)):

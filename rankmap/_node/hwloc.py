@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import permutations
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
@@ -27,6 +28,7 @@ from rankmap._vendors import Vendor
 _GPU_CLASSES = (0x0300, 0x0302, 0x0380, 0x1200)  # VGA, 3D, other display, accelerator
 _MOST_NODES = 1024  # the kernel's own limit
 _MAY_BE_ETHERNET = (0x0200, 0x0280)
+_ACTIVE = "4"  # a port's state
 _SLINGSHOT = ((0x17DB, 0x0501), (0x1590, 0x0371))
 _SIZE_KEY = re.compile(r"(GlobalMemory|(?<!Visible)VRAM)Size$")
 
@@ -49,7 +51,8 @@ class _Found(NamedTuple):
 
 
 def read(text: str) -> Recording:
-    root = hwloc_tree.parse(text, "topology", "hwloc")
+    """The node that a file describes, with all of its memory free. A fault is a ValueError."""
+    root = hwloc_tree.parse(text)
     version = hwloc_tree.number(root.get("version", "1").partition(".")[0], "its format version")
     if version > 3:
         raise ValueError(f"its format is {version}, newer than the 3 that this release reads")
@@ -59,15 +62,9 @@ def read(text: str) -> Recording:
     parts = list(machine.walk())
     cores = _cores(parts)
     online = frozenset(thread for core in cores for thread in core.threads)
-    cpuset = online & (machine.threads("allowed_cpuset") or online) or online
+    cpuset = (online & (machine.threads("allowed_cpuset") or online)) or online
     board = machine.info.get("DMIBoardName", "")
-
-    def site_of(part: Part) -> Site:
-        address = pci.address_of(part.get("pci_busid", ""))
-        above = [each for each in part.above() if each.type == "Bridge"][::-1]
-        names = (each.get("pci_busid") or f"pci{each.get('bridge_pci', '')}" for each in above)
-        near = pci.wired_to(board, address, online) or part.near & online
-        return Site(near, tuple(name[:100] for name in names), address)
+    site_of = partial(_site, board, online)
 
     vendor, found = _gpus(parts)
     gpus = _identities(vendor, found)
@@ -77,18 +74,19 @@ def read(text: str) -> Recording:
     ram = min(ram or machine.number("local_memory"), MOST_BYTES)
     nics = _ports(parts, site_of)
     return Recording(
-        Node(gpus, kind=vendor.kind),
-        tuple(_order([each.number(vendor.signs.runtime_device) for each in found])),
-        tuple(Reading("", size, size, 0, "simulated") if size else None for size in sizes),
-        tuple(GpuStatus(cpus=site.cpus) for site in sites.values()),
+        node=Node(gpus, kind=vendor.kind),
+        order=tuple(_order([each.number(vendor.signs.runtime_device) for each in found])),
+        memory=tuple(Reading("", size, size, 0, "simulated") if size else None for size in sizes),
+        status=tuple(GpuStatus(cpus=site.cpus) for site in sites.values()),
         host=(Reading("host 0", ram, ram, 0, "simulated RAM", "ram"),) if ram else (),
-        topology=Topology(cores, cpuset, sites, nics, _links(root, parts, found, gpus)),
+        topology=Topology(cores, cpuset, sites, nics, _links(root, parts, found, list(sites))),
         unsized=frozenset(place for place, size in enumerate(sizes) if not size),
         has_unsized_host=not ram,
     )
 
 
 def _cores(parts: Sequence[Part]) -> tuple[Core, ...]:
+    """The online cores, each with its socket and its NUMA node."""
     nodes = [part for part in parts if part.type == "NUMANode"]
     if len(nodes) > _MOST_NODES:
         raise ValueError(f"it has more than the limit of {_MOST_NODES} NUMA nodes")
@@ -119,6 +117,13 @@ def _cores(parts: Sequence[Part]) -> tuple[Core, ...]:
     return tuple(sorted(cores))
 
 
+def _site(board: str, online: frozenset[int], part: Part) -> Site:
+    bridges = [each for each in part.above() if each.type == "Bridge"][::-1]
+    names = (each.get("pci_busid") or f"pci{each.get('bridge_pci', '')}" for each in bridges)
+    near = pci.wired_to(board, part.address, online) or (part.near & online)
+    return Site(near, tuple(name[:100] for name in names), part.address)
+
+
 def _is_ram(part: Part) -> bool:
     """A GPU's memory can be a NUMA node too: one with no cores, or with that subtype."""
     return part.type == "NUMANode" and bool(part.near) and part.get("subtype") != "GPUMemory"
@@ -127,6 +132,11 @@ def _is_ram(part: Part) -> bool:
 def _numbered(prefix: str, device: Part) -> int | None:
     found = prefix and re.fullmatch(f"{prefix}([0-9]{{1,9}})", device.name)
     return int(found[1]) if found else None
+
+
+def _named(prefix: str, devices: Sequence[Part]) -> list[Part]:
+    """Those whose name is a number after `prefix`."""
+    return [device for device in devices if _numbered(prefix, device) is not None]
 
 
 def _order(numbers: Sequence[int | None]) -> list[int]:
@@ -147,7 +157,7 @@ def _gpus(parts: Sequence[Part]) -> tuple[Vendor, list[_Found]]:
         return any(each.part.pci_ids[0] != 0x0300 for each in cards), bool(cards), bool(offer[1])
 
     vendor, found = max(offers, key=evidence)
-    found.sort(key=lambda each: pci.address_of(each.part.get("pci_busid", "")).rjust(16, "0"))
+    found.sort(key=lambda each: each.part.address.rjust(16, "0"))
     order = _order([each.number(vendor.signs.tool_device) for each in found])
     found = [found[place] for place in order]
     if vendor.signs.tiles:
@@ -158,19 +168,19 @@ def _gpus(parts: Sequence[Part]) -> tuple[Vendor, list[_Found]]:
 
 
 def _is_integrated(found: _Found, vendor: Vendor) -> bool:
-    address = pci.address_of(found.part.get("pci_busid", ""))
-    return bool(address) and address == vendor.signs.integrated_at
+    return bool(found.part.address) and found.part.address == vendor.signs.integrated_at
 
 
 def _with_tiles(card: _Found, vendor: Vendor) -> list[_Found]:
     """A card's tiles are side by side in it, or inside its one device, or known by its model."""
-    listed = [d for d in card.part.children if _numbered(vendor.signs.tool_device, d) is not None]
+    listed = _named(vendor.signs.tool_device, card.part.children)
     if len(listed) > 1:
-        card, tiles = card._replace(devices=[]), [[device] for device in listed]
+        card = card._replace(devices=[])
+        tiles = [[device] for device in listed]
     else:
-        known = 0 if listed else vendor.signs.tiles.get(card.part.pci_ids[2], 0)
-        inside = (inner for device in listed or card.devices for inner in device.children)
-        tiles = [[inner] for inner in inside] or [[]] * known
+        tiles = [[inner] for device in listed or card.devices for inner in device.children]
+        if not tiles and not listed:
+            tiles = [[] for _ in range(vendor.signs.tiles.get(card.part.pci_ids[2], 0))]
     found = (_Found(card.part, devices, str(number)) for number, devices in enumerate(tiles))
     return [card, *found] if len(tiles) > 1 else [card]
 
@@ -180,7 +190,7 @@ def _of_vendor(vendor: Vendor, parts: Sequence[Part]) -> Iterator[_Found]:
     for part in parts:
         kind, maker, model = part.pci_ids if part.type == "PCIDev" else (0, 0, 0)
         if kind in _GPU_CLASSES and maker == signs.pci_vendor and model not in signs.display_chips:
-            listed = [d for d in part.children if _numbered(signs.tool_device, d) is not None]
+            listed = _named(signs.tool_device, part.children)
             if len(listed) > 1 and not signs.tiles:  # partitions
                 yield from (_Found(part, [device]) for device in listed)
             elif listed or not signs.tiles or model in signs.tiles:
@@ -188,7 +198,7 @@ def _of_vendor(vendor: Vendor, parts: Sequence[Part]) -> Iterator[_Found]:
     # `lstopo --filter pci:none` leaves the OS devices, with nothing to say which are one GPU.
     loose = [part for part in parts if part.type == "OSDev" and not part.nearest("PCIDev")]
     for prefix in (signs.tool_device, signs.runtime_device):
-        if named := [part for part in loose if _numbered(prefix, part) is not None]:
+        if named := _named(prefix, loose):
             yield from (_Found(part, [part]) for part in named)
             return
 
@@ -204,12 +214,12 @@ def _identities(vendor: Vendor, found: Sequence[_Found]) -> tuple[Gpu, ...]:
             raise ValueError(f"two GPUs have the UUID {uuid}")
         name = each.info(vendor.signs.name_key) or each.info("PCIDevice")
         name = name or f"{vendor.labels.brand} device {each.part.pci_ids[2]:04x}"
-        address = pci.address_of(each.part.get("pci_busid", "")).upper()
         if each.tile:
             tile = cards[-1]._replace(uuid=uuid, parent=cards[-1].uuid, instance=each.tile)
             gpus[uuid] = vendor.completed(tile)
             continue
-        gpu = Gpu(vendor.kind, len(cards), uuid, name, address and address.rjust(16, "0"))
+        bus_id = each.part.address.upper().rjust(16, "0") if each.part.address else ""
+        gpu = Gpu(vendor.kind, len(cards), uuid, name, bus_id)
         inside = _is_integrated(each, vendor)
         model = each.part.pci_ids[2] if vendor.signs.tiles else 0
         gpus[uuid] = gpu._replace(unified=inside, integrated=inside, model=model)
@@ -226,6 +236,7 @@ def _size(found: _Found, vendor: Vendor) -> int:
 
 
 def _ports(parts: Sequence[Part], site_of: _SiteOf) -> tuple[Port, ...]:
+    """The ports on the fabric: InfiniBand's and the like, and Slingshot's."""
     found, up = [], set()
     for part in parts:
         if part.type != "OSDev" or not part.parent:
@@ -238,11 +249,12 @@ def _ports(parts: Sequence[Part], site_of: _SiteOf) -> tuple[Port, ...]:
             if re.fullmatch("Port[0-9]{1,3}State", key)
         }
         if states or "NodeGUID" in part.info or _is_openfabrics(part):
-            number = min(states, key=lambda each: (states[each] != "4", each), default=1)
+            number = min(states, key=lambda each: (states[each] != _ACTIVE, each), default=1)
             has_lid = part.info.get(f"Port{number}LID", "0x0").strip("0x") != ""
             port = Port(name, "verbs", f"{name}:{number}", site_of(card))
             found.append((port, card.pci_ids[0] in _MAY_BE_ETHERNET and not has_lid))
-            up |= {port} if states.get(number) == "4" else set()
+            if states.get(number) == _ACTIVE:
+                up.add(port)
         elif part.get("subtype") == "Slingshot" or card.pci_ids[1:] in _SLINGSHOT:
             # Only a recent hwloc lists cxi0. The interface, hsn0 or hsi0, usually has its number.
             beside = card.children if card is not part else part.parent.children
@@ -265,11 +277,12 @@ def _is_openfabrics(device: Part) -> bool:
 
 
 def _links(
-    root: Element, parts: Sequence[Part], found: Sequence[_Found], gpus: Sequence[Gpu]
+    root: Element, parts: Sequence[Part], found: Sequence[_Found], uuids: Sequence[str]
 ) -> dict[tuple[str, str], int]:
+    """`Topology.links`, from the matrices of bandwidths. A hive in common counts as 1."""
     owners = {
-        part.get("gp_index"): gpu.uuid
-        for each, gpu in zip(found, gpus, strict=True)
+        part.get("gp_index"): uuid
+        for each, uuid in zip(found, uuids, strict=True)
         for part in (each.part, *each.devices)
     }
     switches = {part.get("gp_index") for part in parts if part.type == "PCIDev"} - set(owners)
@@ -280,12 +293,11 @@ def _links(
             direct[owners[one], owners[other]] = speed
         elif one in owners and other in switches:
             to_switches[owners[one]] += speed
-    hives = {
-        g.uuid: each.info("XGMIHiveID").strip("0") for g, each in zip(gpus, found, strict=True)
-    }
-    links = {
-        (a, b): max(direct[a, b], direct[b, a]) + min(to_switches[a], to_switches[b])
-        or int(bool(hives[a]) and hives[a] == hives[b])
-        for a, b in permutations(hives, 2)
-    }
-    return {pair: speed for pair, speed in links.items() if speed}
+    hives = [each.info("XGMIHiveID").strip("0") for each in found]
+    links = {}
+    for (a, a_hive), (b, b_hive) in permutations(zip(uuids, hives, strict=True), 2):
+        if speed := max(direct[a, b], direct[b, a]) + min(to_switches[a], to_switches[b]):
+            links[a, b] = speed
+        elif a_hive and a_hive == b_hive:
+            links[a, b] = 1
+    return links

@@ -7,7 +7,12 @@ from typing import NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
+from rankmap._core import files
+from rankmap._node import pci
 from rankmap._node.recorded import MAX_THREADS
+
+MAX_DEPTH = 200
+MAX_ELEMENTS = 500_000  # a node of 4,096 threads has about 20,000
 
 
 def number(text: str, what: str) -> int:
@@ -20,14 +25,16 @@ class Part:
     """One object, which knows its parent."""
 
     def __init__(self, element: Element, parent: "Part | None") -> None:
-        self.element, self.parent, self.get = element, parent, element.attrib.get
+        self.element, self.parent = element, parent
+        self.get = element.attrib.get
         self.type, self.name = self.get("type", ""), self.get("name", "")
         self.children = [Part(child, self) for child in element.iterfind("object")]
 
     def walk(self) -> Iterator["Part"]:
         pending = [self]
         while pending:
-            yield (part := pending.pop())
+            part = pending.pop()
+            yield part
             pending += reversed(part.children)
 
     def above(self) -> Iterator["Part"]:
@@ -57,19 +64,19 @@ class Part:
         if not all(re.fullmatch(r"\s*(0x)?[0-9a-f]{0,8}\s*", word, re.I) for word in words):
             raise ValueError(f"{key} is {text[:40]!r}, not a bitmap")
         values = (int(word.strip().lower().removeprefix("0x") or "0", 16) for word in words[::-1])
-        return frozenset(
-            32 * place + bit
-            for place, value in enumerate(values)
-            if value
-            for bit in range(32)
-            if value >> bit & 1
-        )
+        return files.cpu_bitmap(values, 32)
 
     @cached_property
     def near(self) -> frozenset[int]:
         """Its threads, or for a device those of the first object above it that has any."""
         own = self.threads("cpuset")
-        return self.parent.near if own is None and self.parent else own or frozenset()
+        if own is None and self.parent:
+            return self.parent.near
+        return own or frozenset()
+
+    @property
+    def address(self) -> str:
+        return pci.address_of(self.get("pci_busid", ""))
 
     @cached_property
     def pci_ids(self) -> tuple[int, int, int]:
@@ -96,20 +103,16 @@ def bandwidths(root: Element) -> Iterator[tuple[str, str, int]]:
                     yield names[one], names[other], min(number(value, "a bandwidth"), 1 << 32)
 
 
-MAX_DEPTH = 200
-MAX_ELEMENTS = 500_000  # a node of 4,096 threads has about 20,000
-
-
-def parse(text: str, root: str, owner: str) -> Element:
-    """It fetches nothing. Any fault, or a first element but `root`, is a ValueError."""
+def parse(text: str) -> Element:
+    """It fetches nothing. Any fault, or a first element but `topology`, is a ValueError."""
     parser, builder = expat.ParserCreate(), TreeBuilder()
     depth = elements = 0
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal depth, elements
         depth, elements = depth + 1, elements + 1
-        if elements == 1 and tag != root:
-            raise ValueError(f"it is XML, but not {owner}'s: it starts with {tag[:40]!r}")
+        if elements == 1 and tag != "topology":
+            raise ValueError(f"it is XML, but not hwloc's: it starts with {tag[:40]!r}")
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
         if elements > MAX_ELEMENTS:
@@ -122,10 +125,10 @@ def parse(text: str, root: str, owner: str) -> Element:
         builder.end(tag)
 
     def refuse_entities(name: str, *_: object) -> NoReturn:
-        raise ValueError(f"it declares or uses entities ({name[:40]!r}), which {owner} never does")
+        raise ValueError(f"it declares or uses entities ({name[:40]!r}), which hwloc never does")
 
     def refuse_defaults(*_: object) -> NoReturn:
-        raise ValueError(f"it declares attributes, which {owner} never does")
+        raise ValueError("it declares attributes, which hwloc never does")
 
     parser.buffer_text = True
     parser.StartElementHandler, parser.EndElementHandler = start, end

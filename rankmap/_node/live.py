@@ -80,10 +80,11 @@ class LiveMachine(Machine):
         return status._replace(cpus=near or status.cpus)
 
     def occupancy(self, gpu: Gpu) -> Occupancy:
-        vendor, reading, holders = _vendors.of(gpu.kind), None, None
+        vendor = _vendors.of(gpu.kind)
         node = self._node or vendor.quiet_survey() or Node()
         if node.gpus:
             self._node = node
+        reading = holders = None
         with suppress(MemoryQueryError):
             reading, holders = vendor.quiet_memory(node, gpu), vendor.holders(gpu)
         if holders is None or None in holders.values():
@@ -100,10 +101,11 @@ class LiveMachine(Machine):
         for gpu in gpus:
             # A partition has a function's number, but only its card is on the bus.
             address = pci.address_of(gpu.pci_bus_id)
-            address = f"{address[:-1]}0" if address and gpu.parent else address
+            if address and gpu.parent:
+                address = f"{address[:-1]}0"
             site = pci.site(f"{pci.DEVICES}/{address}", online) if address else Site()
             sites[gpu.uuid] = site if site.cpus else site._replace(cpus=self.status(gpu).cpus)
-        return cpus.cores_and_cpuset(launch)._replace(sites=sites, ports=pci.fabric_ports())
+        return cpus.cores_and_cpuset(launch)._replace(sites=sites, ports=pci.fabric_ports(online))
 
     def capability(self, gpu: Gpu) -> tuple[int, int] | None:
         return _vendors.of(gpu.kind).capability(gpu)
@@ -113,15 +115,8 @@ class LiveMachine(Machine):
 
     def unlisted(self, listed: Iterable[Site]) -> tuple[Site, ...]:
         others = pci.others_like({site.address for site in listed})
-        return tuple(
-            pci.site(f"{pci.DEVICES}/{address}", cpus.online_threads()) for address in others
-        )
-
-    def has_started(self, gpu: Gpu) -> bool:
-        return _vendors.of(gpu.kind).has_started()
-
-    def has_context(self, gpu: Gpu) -> bool:
-        return _vendors.of(gpu.kind).has_context(self.node(), gpu)
+        online = cpus.online_threads()
+        return tuple(pci.site(f"{pci.DEVICES}/{address}", online) for address in others)
 
     def has_sharing_daemon(self) -> bool:
         return self.vendor().has_sharing_daemon(self.env)

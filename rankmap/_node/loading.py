@@ -31,10 +31,7 @@ def load(machine: str | os.PathLike[str]) -> Recording:
             return _from_shorthand(machine, filter(None, terms))
     path = os.fspath(machine)
     try:
-        # Without O_NONBLOCK, opening a named pipe that has no writer would wait for ever.
-        with open(
-            path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
-        ) as file:
+        with open(path, "rb", opener=_open_at_once) as file:
             os.set_blocking(file.fileno(), True)
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
@@ -46,6 +43,11 @@ def load(machine: str | os.PathLike[str]) -> Recording:
         return _from_bytes(data)
     except ValueError as error:
         raise ValueError(f"{path!r} can't be used as a machine: {error}.") from None
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    """Without O_NONBLOCK, opening a named pipe that has no writer would wait for ever."""
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 def _from_bytes(data: bytes) -> Recording:
@@ -62,20 +64,21 @@ def _from_bytes(data: bytes) -> Recording:
 
 
 def _from_shorthand(shorthand: str, terms: Iterable[re.Match[str]]) -> Recording:
-    cards: list[tuple[str, int]] = []
+    kind = _vendors.DEFAULT.kind
+    gpus: list[Gpu] = []
+    memory = []
     for term in terms:
         number, unit = int(term[1] or 1), term[3].upper()
         total = byte_count("machine", term[2] + unit)
-        if len(cards) + number > MAX_GPUS or not 0 < total <= MOST_BYTES // MAX_GPUS:
+        if len(gpus) + number > MAX_GPUS or not 0 < total <= MOST_BYTES // MAX_GPUS:
             raise ValueError(
                 f"{shorthand.strip()!r} is out of range: a node has at most {MAX_GPUS} GPUs, each "
                 "with more than 0 bytes and at most 1024 TiB."
             )
-        cards += [(f"Simulated {term[2]}{unit}iB", total)] * number
-    kind, gpus, memory = _vendors.DEFAULT.kind, [], []
-    for index, (name, total) in enumerate(cards):
-        bus = f"{index >> 8:08X}:{index & 255:02X}:00.0"
-        gpus.append(Gpu(kind, index, made_up_uuid(index), name, bus))
-        memory.append(Reading(made_up_uuid(index), total, total, 0, "simulated"))
-    order, status = tuple(range(len(gpus))), (GpuStatus(),) * len(gpus)
+        for index in range(len(gpus), len(gpus) + number):
+            bus = f"{index >> 8:08X}:{index & 255:02X}:00.0"
+            gpus.append(Gpu(kind, index, made_up_uuid(index), f"Simulated {term[2]}{unit}iB", bus))
+            memory.append(Reading.from_used(made_up_uuid(index), total, 0, "simulated"))
+    order = tuple(range(len(gpus)))
+    status = tuple(GpuStatus() for _ in gpus)
     return Recording(Node(tuple(gpus), kind=kind), order, tuple(memory), status)

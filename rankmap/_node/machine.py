@@ -102,7 +102,9 @@ class Machine(ABC):
         own = self.memory(gpu) if gpu else None
         if own and gpu and not gpu.unified:
             return own
-        readings = [*self.host().readings, *filter(None, [own])]
+        readings = list(self.host().readings)
+        if own:
+            readings.append(own)
         tightest = min(readings, key=lambda reading: reading.free)
         return tightest._replace(source=f"{tightest.source} (unified)") if gpu else tightest
 
@@ -120,12 +122,12 @@ class Machine(ABC):
     def may_be_open(self, gpu: Gpu, ordinal: int) -> bool:
         return self.has_started(gpu) and _vendors.of(gpu.kind).may_be_open(ordinal)
 
-    @abstractmethod
     def has_started(self, gpu: Gpu) -> bool:
         """Whether the GPU's runtime has started in this process, and so has read its masks."""
+        return not self.simulated and _vendors.of(gpu.kind).has_started()
 
-    @abstractmethod
-    def has_context(self, gpu: Gpu) -> bool: ...
+    def has_context(self, gpu: Gpu) -> bool:
+        return not self.simulated and _vendors.of(gpu.kind).has_context(self.node(), gpu)
 
     @abstractmethod
     def has_sharing_daemon(self) -> bool: ...
@@ -148,7 +150,7 @@ class Machine(ABC):
 
     def cores(self) -> Cores:
         """The launcher's pinning is the job's and not the node's, so it is never simulated."""
-        return cpus.read()
+        return cpus.given()
 
     def host(self) -> Host:
         return host.limits()

@@ -34,21 +34,6 @@ def save(recording: Recording, path: str) -> None:
 
 def _to_document(recording: Recording) -> dict[str, Any]:
     """A key that version 1 gained later is written only where its default would be wrong."""
-
-    def figures(reading: Reading) -> dict[str, Any]:
-        # Sources are left out: the paths of cgroups and scratch folders often hold user names.
-        doubt = {"doubt": reading.doubt} if reading.doubt else {}
-        return {"total": reading.total, "free": reading.free, "used": reading.used, **doubt}
-
-    def identity(gpu: Gpu) -> dict[str, Any]:
-        fields = gpu._asdict()
-        del fields["tile"]  # its vendor reads that from `instance`
-        if gpu.integrated == gpu.unified:
-            del fields["integrated"]
-        if not gpu.model:
-            del fields["model"]
-        return fields
-
     node, disk = recording.node, recording.disk
     gpus = zip(node.gpus, recording.memory, recording.status, strict=True)
     document: dict[str, Any] = {
@@ -61,24 +46,24 @@ def _to_document(recording: Recording) -> dict[str, Any]:
         "order": list(recording.order),
         "gpus": [
             {
-                **identity(gpu),
+                **_identity(gpu),
                 "exclusive": status.exclusive,
                 "cpus": sorted(status.cpus),
-                "memory": reading and figures(reading),
+                "memory": reading and _figures(reading),
             }
             for gpu, reading, status in gpus
         ],
         "host": [
-            figures(limit) | ({} if limit.kind == _usual_kind(depth) else {"kind": limit.kind})
+            _figures(limit) | ({} if limit.kind == _usual_kind(depth) else {"kind": limit.kind})
             for depth, limit in enumerate(recording.host[:MAX_LIMITS])
         ],
-        "disk": disk and {**figures(disk), "network": disk.kind == "network"},
+        "disk": disk and {**_figures(disk), "network": disk.kind == "network"},
     }
     if disk and disk.kind == "tmpfs":
         document["disk"]["tmpfs"] = True
     for card in recording.cards:
         places = [place for place, gpu in enumerate(node.gpus) if gpu.uuid in card.spans]
-        document.setdefault("cards", []).append({**figures(card), "gpus": places})
+        document.setdefault("cards", []).append({**_figures(card), "gpus": places})
     for place in recording.unsized:
         document["gpus"][place]["unsized"] = True
     for entry in document["gpus"]:
@@ -93,7 +78,24 @@ def _to_document(recording: Recording) -> dict[str, Any]:
     return document
 
 
+def _figures(reading: Reading) -> dict[str, Any]:
+    # Sources are left out: the paths of cgroups and scratch folders often hold user names.
+    doubt = {"doubt": reading.doubt} if reading.doubt else {}
+    return {"total": reading.total, "free": reading.free, "used": reading.used, **doubt}
+
+
+def _identity(gpu: Gpu) -> dict[str, Any]:
+    fields = gpu._asdict()
+    del fields["tile"]  # its vendor reads that from `instance`
+    if gpu.integrated == gpu.unified:
+        del fields["integrated"]
+    if not gpu.model:
+        del fields["model"]
+    return fields
+
+
 def _add_topology(document: dict[str, Any], topology: Topology, gpus: tuple[Gpu, ...]) -> None:
+    """Add the cores, the ports and the links, and to each GPU's entry its site."""
     for entry, gpu in zip(document["gpus"], gpus, strict=True):
         entry.update(cpus=sorted(topology.site(gpu).cpus), bridges=topology.site(gpu).bridges)
     places = {gpu.uuid: place for place, gpu in enumerate(gpus)}
@@ -124,6 +126,7 @@ def _usual_kind(depth: int) -> Kind:
 
 
 def from_document(value: Any) -> Recording:
+    """The recording in a parsed file. Any fault in it is a ValueError."""
     document = Field(value)
     document["format"].word([FORMAT])
     version = document["version"].number()
@@ -144,21 +147,21 @@ def from_document(value: Any) -> Recording:
     node = _node(gpus, document["driver"].text(), lost, document["fault"].text())
     disk, flat = document["disk"], document.get("tiles_are_devices", None)
     return Recording(
-        node if flat.value is None else node._replace(tiles_are_devices=flat.flag()),
-        order,
-        tuple(
+        node=node if flat.value is None else node._replace(tiles_are_devices=flat.flag()),
+        order=order,
+        memory=tuple(
             None if entry["memory"].value is None else _reading(entry["memory"], "", "simulated")
             for entry in entries
         ),
-        tuple(GpuStatus(entry["exclusive"].flag(), _cpus(entry["cpus"])) for entry in entries),
-        document["mps"].flag(),
-        tuple(map(_host_limit, count(), document["host"].items(MAX_LIMITS))),
-        None if disk.value is None else _disk(disk),
-        tuple(_card(card, gpus) for card in document.get("cards", []).items(MAX_GPUS)),
-        _topology(document.get("topology", None), entries, gpus),
-        frozenset(n for n, entry in enumerate(entries) if entry.get("unsized", False).flag()),
-        document.get("unsized_host", False).flag(),
-        {
+        status=tuple(GpuStatus(each["exclusive"].flag(), _cpus(each["cpus"])) for each in entries),
+        sharing_daemon=document["mps"].flag(),
+        host=tuple(map(_host_limit, count(), document["host"].items(MAX_LIMITS))),
+        disk=None if disk.value is None else _disk(disk),
+        cards=tuple(_card(card, gpus) for card in document.get("cards", []).items(MAX_GPUS)),
+        topology=_topology(document.get("topology", None), entries, gpus),
+        unsized=frozenset(n for n, gpu in enumerate(entries) if gpu.get("unsized", False).flag()),
+        has_unsized_host=document.get("unsized_host", False).flag(),
+        capabilities={
             gpu.physical_index: (field["major"].number(), field["minor"].number())
             for gpu, entry in zip(gpus, entries, strict=True)
             if (field := entry.get("capability", None)).value is not None
@@ -182,6 +185,7 @@ def _site(entry: Field) -> Site:
 
 
 def _topology(field: Field, entries: list[Field], gpus: tuple[Gpu, ...]) -> Topology | None:
+    """`entries` are the GPUs' objects in the document, which hold their sites."""
     if field.value is None:
         return None
     cores = sorted(
@@ -193,17 +197,17 @@ def _topology(field: Field, entries: list[Field], gpus: tuple[Gpu, ...]) -> Topo
         raise ValueError("in topology.cores, a thread appears twice or a core has none")
     if not (cpuset := _cpus(field["cpuset"]).intersection(threads)):
         raise ValueError("topology.cpuset has none of the threads of topology.cores")
-    nics = tuple(
-        Port(port["name"].name(), port["fabric"].word(pci.VARIABLES), port["handle"].text(), site)
-        for port in field["ports"].items(MAX_GPUS)
-        for site in [_site(port)]
-    )
+    ports = []
+    for port in field["ports"].items(MAX_GPUS):
+        site = _site(port)
+        name, fabric = port["name"].name(), port["fabric"].word(pci.VARIABLES)
+        ports.append(Port(name, fabric, port["handle"].text(), site))
     links = {}
     for link in field["links"].items(MAX_GPUS**2):
         one, other = (gpus[link[end].number(len(gpus) - 1)].uuid for end in ("from", "to"))
         links[one, other] = links[other, one] = link["speed"].number(1 << 40)
     sites = {gpu.uuid: _site(entry) for gpu, entry in zip(gpus, entries, strict=True)}
-    return Topology(tuple(cores), cpuset, sites, nics, links)
+    return Topology(tuple(cores), cpuset, sites, tuple(ports), links)
 
 
 def _node(gpus: tuple[Gpu, ...], driver: str, lost: tuple[int, ...], fault: str) -> Node:
@@ -240,15 +244,15 @@ def _gpu(entry: Field) -> Gpu:
     if not (uuid.startswith(tuple(prefixes)) or _BARE_UUID.fullmatch(uuid)):
         raise entry["uuid"].wrong(f"a UUID that starts with {' or '.join(prefixes)}")
     gpu = Gpu(
-        kind,
-        entry["physical_index"].number(),
-        entry["uuid"].text(),
-        entry["name"].name(),
-        entry["pci_bus_id"].text(),
-        entry["unified"].flag(),
-        entry["parent"].text(),
-        entry["instance"].text(),
-        entry.get("integrated", entry["unified"].value).flag(),
-        entry.get("model", 0).number(),
+        kind=kind,
+        physical_index=entry["physical_index"].number(),
+        uuid=uuid,
+        name=entry["name"].name(),
+        pci_bus_id=entry["pci_bus_id"].text(),
+        unified=entry["unified"].flag(),
+        parent=entry["parent"].text(),
+        instance=entry["instance"].text(),
+        integrated=entry.get("integrated", entry["unified"].value).flag(),
+        model=entry.get("model", 0).number(),
     )
     return _vendors.of(kind).completed(gpu)

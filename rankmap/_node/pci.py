@@ -2,11 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rankmap._core import files
 from rankmap._core.records import Port, Site
-from rankmap._node import cpus
 
 DEVICES = "/sys/bus/pci/devices"
 _ADDRESS = re.compile(r"([0-9a-f]{1,8}):([0-9a-f]{2}):([0-9a-f]{2})\.[0-7]")
@@ -17,6 +16,8 @@ _BOARDS = {
     # Frontier, LUMI and Tioga. The figures are those of hwloc's pci-common.c.
     "HPE CRAY EX235A": (64, "d0-d1 d4-d6 c8-c9 cc-ce d8-d9 dc-de c0-c1 c4-c6"),
 }
+# For each fabric, the variable that holds a rank to a port. Both are read in MPI_Init.
+VARIABLES = {"verbs": "UCX_NET_DEVICES", "cxi": "FI_CXI_DEVICE_NAME"}
 
 
 def address_of(bus_id: str) -> str:
@@ -35,16 +36,14 @@ def wired_to(board: str, address: str, online: frozenset[int]) -> frozenset[int]
     return frozenset()
 
 
-def board() -> str:
-    return files.read("/sys/class/dmi/id/board_name") or ""
-
-
 def near(address: str, online: frozenset[int]) -> frozenset[int]:
     """The threads near a device. None where the kernel doesn't know, and so names them all."""
     if not address:
         return frozenset()
     listed = online & files.cpu_list(f"{DEVICES}/{address}/local_cpulist")
-    return wired_to(board(), address, online) or (frozenset() if listed == online else listed)
+    if wired := wired_to(files.read("/sys/class/dmi/id/board_name") or "", address, online):
+        return wired
+    return frozenset() if listed == online else listed
 
 
 def site(folder: str, online: frozenset[int]) -> Site:
@@ -66,10 +65,6 @@ def others_like(addresses: set[str]) -> list[str]:
     return [address for address in others if model(address) in models]
 
 
-# Both are read in MPI_Init.
-VARIABLES = {"verbs": "UCX_NET_DEVICES", "cxi": "FI_CXI_DEVICE_NAME"}
-
-
 def of_the_fabric(ports: Iterable[tuple[Port, bool]]) -> tuple[Port, ...]:
     """Each comes with whether it is Ethernet. Those are the fabric only if there's no other."""
     ordered = sorted(ports, key=lambda pair: (len(pair[0].name), pair[0].name))
@@ -87,13 +82,12 @@ def named_in(env: Mapping[str, str], ports: Sequence[Port]) -> Port | None:
     return None
 
 
-def fabric_ports() -> tuple[Port, ...]:
-    return of_the_fabric(_ports(cpus.online_threads()))
-
-
-def _ports(online: frozenset[int]) -> Iterator[tuple[Port, bool]]:
+def fabric_ports(online: frozenset[int]) -> tuple[Port, ...]:
+    """The live node's ports."""
+    found = []
     for name in files.names("/sys/class/cxi"):
-        yield Port(name, "cxi", name, site(f"/sys/class/cxi/{name}/device", online)), False
+        place = site(f"/sys/class/cxi/{name}/device", online)
+        found.append((Port(name, "cxi", name, place), False))
     for name in files.names("/sys/class/infiniband"):
         folder = f"/sys/class/infiniband/{name}"
         # A rank that is held to a port that is down fails in MPI_Init.
@@ -105,4 +99,5 @@ def _ports(online: frozenset[int]) -> Iterator[tuple[Port, bool]]:
         if up:
             is_ethernet, number = min(up)
             place = site(f"{folder}/device", online)
-            yield Port(name, "verbs", f"{name}:{number}", place), is_ethernet
+            found.append((Port(name, "verbs", f"{name}:{number}", place), is_ethernet))
+    return of_the_fabric(found)

@@ -52,16 +52,12 @@ class Recording(NamedTuple):
     def with_used(self, sizes: Sequence[int]) -> "Recording":
         """The same node with that much more of each of its `units` in use."""
         used = {gpu.uuid: nbytes for gpu, nbytes in zip(self.units, sizes, strict=True)}
-        sizes = [used.get(gpu.uuid, 0) for gpu in self.node.gpus]
-
-        def fuller(reading: Reading, more: int) -> Reading:
-            more = min(more, reading.free)
-            return reading._replace(free=reading.free - more, used=reading.used + more)
-
-        return self._replace(
-            memory=tuple(r and fuller(r, n) for r, n in zip(self.memory, sizes, strict=True)),
-            cards=tuple(fuller(c, sum(used.get(uuid, 0) for uuid in c.spans)) for c in self.cards),
+        memory = tuple(
+            reading and reading.fuller_by(used.get(gpu.uuid, 0))
+            for gpu, reading in zip(self.node.gpus, self.memory, strict=True)
         )
+        cards = (c.fuller_by(sum(used.get(uuid, 0) for uuid in c.spans)) for c in self.cards)
+        return self._replace(memory=memory, cards=tuple(cards))
 
     def on_node(self, name: str) -> "Recording":
         """A like node with GPUs of its own."""
@@ -83,14 +79,17 @@ def twin(gpu: Gpu, node: str) -> Gpu:
     """The like GPU of another node. UUIDs keep their start, so prefixes in masks hold."""
 
     def renamed(uuid: str) -> str:
+        if not uuid:
+            return ""
         card, slash, part = uuid.partition("/")
         seed = f"{node} {card}".encode(errors="backslashreplace")
-        return uuid and card[:-8] + blake2b(seed, digest_size=4).hexdigest() + slash + part
+        return card[:-8] + blake2b(seed, digest_size=4).hexdigest() + slash + part
 
     return gpu._replace(uuid=renamed(gpu.uuid), parent=renamed(gpu.parent))
 
 
 def record(machine: Machine, launch: Launch | None = None) -> Recording:
+    """Ask a machine for all that a simulation of it needs."""
     if isinstance(machine, RecordedMachine) and machine.recording.topology:
         return machine.recording
     node = machine.node()
@@ -103,16 +102,17 @@ def record(machine: Machine, launch: Launch | None = None) -> Recording:
             return None  # and the replay fails in the same way
 
     cards = {card.key: card for card in filter(None, map(machine.card_memory, node.gpus))}
+    cpuset = topology.job_cpuset or topology.cpuset
     return Recording(
-        node,
-        tuple(node.gpus.index(gpu) for gpu in machine.order({})),
-        tuple(memory(gpu) for gpu in node.gpus),
-        tuple(map(machine.status, node.gpus)),
-        machine.has_sharing_daemon(),
-        tuple(machine.host().readings),
-        machine.disk(None),
-        tuple(cards.values()),
-        topology._replace(cpuset=topology.job_cpuset or topology.cpuset, job_cpuset=frozenset()),
+        node=node,
+        order=tuple(node.gpus.index(gpu) for gpu in machine.order({})),
+        memory=tuple(memory(gpu) for gpu in node.gpus),
+        status=tuple(map(machine.status, node.gpus)),
+        sharing_daemon=machine.has_sharing_daemon(),
+        host=tuple(machine.host().readings),
+        disk=machine.disk(None),
+        cards=tuple(cards.values()),
+        topology=topology._replace(cpuset=cpuset, job_cpuset=frozenset()),
         capabilities={g.physical_index: c for g in node.gpus if (c := machine.capability(g))},
     )
 
@@ -133,9 +133,10 @@ class RecordedMachine(Machine):
         return self.recording.node
 
     def order(self, env: Mapping[str, str]) -> Sequence[Gpu]:
-        places = self.recording.order
-        by_bus = self.vendor().counts_by_bus(env)
-        return [self.node().gpus[place] for place in (sorted(places) if by_bus else places)]
+        places: Sequence[int] = self.recording.order
+        if self.vendor().counts_by_bus(env):
+            places = sorted(places)
+        return [self.node().gpus[place] for place in places]
 
     def visible_gpus(self) -> VisibleGpus:
         order = self.order(self.env)
@@ -161,12 +162,6 @@ class RecordedMachine(Machine):
 
     def status(self, gpu: Gpu) -> GpuStatus:
         return self.recording.status[self._places[gpu.uuid]]
-
-    def has_started(self, gpu: Gpu) -> bool:
-        return False
-
-    def has_context(self, gpu: Gpu) -> bool:
-        return False
 
     def has_sharing_daemon(self) -> bool:
         return self.recording.sharing_daemon
@@ -208,4 +203,6 @@ class RecordedMachine(Machine):
         return bool(self.recording.host) or self.recording.has_unsized_host
 
     def disk(self, scratch: str | None) -> Reading:
-        return (self.recording.disk if scratch is None else None) or super().disk(scratch)
+        if scratch is None and self.recording.disk:
+            return self.recording.disk
+        return super().disk(scratch)

@@ -33,8 +33,10 @@ class AllocatingMachine(RecordedMachine):
         self._caps: dict[str, int | None] = {}
 
     def allocate(self, gpu: Gpu | None, nbytes: int) -> Block:
+        """Use bytes of a GPU, or with None of the host, until the block is dropped."""
         accounts = [gpu.uuid] if gpu else []
-        accounts += [_HOST] if gpu is None or gpu.unified else []
+        if gpu is None or gpu.unified:
+            accounts.append(_HOST)
         with self._lock:
             parts = self.parts(gpu) if gpu else ()
             room, limit = self.tightest_memory(gpu).free, "is free"
@@ -67,21 +69,19 @@ class AllocatingMachine(RecordedMachine):
                 self._spent.subtract(self._dropped.popleft())
             return sum(self._spent[account] for account in accounts)
 
-    def _less(self, reading: Reading, accounts: Sequence[str]) -> Reading:
-        held = min(self._held(accounts), reading.free)
-        return reading._replace(free=reading.free - held, used=reading.used + held)
-
     def memory(self, gpu: Gpu) -> Reading | None:
         reading = super().memory(gpu)
-        return reading and self._less(reading, [] if self.parts(gpu) else [gpu.uuid])
+        if reading is None or self.parts(gpu):  # the parts' readings count what is held
+            return reading
+        return reading.fuller_by(self._held([gpu.uuid]))
 
     def card_memory(self, gpu: Gpu) -> Reading | None:
         reading = super().card_memory(gpu)
-        return reading and self._less(reading, reading.spans)
+        return reading and reading.fuller_by(self._held(reading.spans))
 
     def host(self) -> Host:
-        host = super().host()
-        return host._replace(readings=[self._less(each, [_HOST]) for each in host.readings])
+        host, held = super().host(), self._held([_HOST])
+        return host._replace(readings=[each.fuller_by(held) for each in host.readings])
 
     def occupancy(self, gpu: Gpu) -> Occupancy:
         held = self._held([gpu.uuid])

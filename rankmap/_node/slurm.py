@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from rankmap._core.arguments import unit_of
 from rankmap._core.text import setting
 
 _SIZE = re.compile(r"([0-9]{1,12})([KMGT]?)B?", re.IGNORECASE)  # Slurm itself writes plain MiB
@@ -25,13 +26,14 @@ def slurm_grant(env: Mapping[str, str], rss_limit: int | None) -> tuple[Grant | 
     grants = []
     if rss_limit and "SLURM_JOB_ID" in env:
         grants.append(Grant(rss_limit, "Slurm's grant (RLIMIT_RSS)"))
-    for name, multiplier in _OPTIONS:
+    options = {"SLURM_MEM_PER_NODE": None, "SLURM_MEM_PER_CPU": _cpus, "SLURM_MEM_PER_GPU": _gpus}
+    for name, multiplier in options.items():
         if (value := env.get(name)) is None:
             continue
         if not (size := _SIZE.fullmatch(value.strip())):
             skipped.append(f"{setting(name, value)}, which is not a size in MiB")
-        elif nbytes := int(size[1]) << 10 * (1 + "KMGT".index(size[2].upper() or "M")):
-            number = multiplier(env, skipped)
+        elif nbytes := int(size[1]) * unit_of(size[2] or "M"):
+            number = multiplier(env, skipped) if multiplier else 1
             times = f" x {number}" if number > 1 else ""
             grants.append(Grant(nbytes * number, f"Slurm's grant ({name}={size[0]}{times})"))
     return min(grants, default=None), skipped
@@ -77,10 +79,3 @@ def _gpus(env: Mapping[str, str], skipped: list[str]) -> int:
     if asked := _counts(env, "SLURM_GPUS_PER_NODE", r"(?:[^:]+:)?([0-9]{1,9})", skipped):
         return sum(asked)
     return len((env.get("SLURM_STEP_GPUS") or env.get("SLURM_JOB_GPUS", "")).split(","))
-
-
-def _one(env: Mapping[str, str], skipped: list[str]) -> int:
-    return 1
-
-
-_OPTIONS = ("SLURM_MEM_PER_NODE", _one), ("SLURM_MEM_PER_CPU", _cpus), ("SLURM_MEM_PER_GPU", _gpus)
