@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from rankmap._core.arguments import whole_number
@@ -14,6 +15,8 @@ from rankmap.models import _packing
 from rankmap.models._footprint import Workload
 from rankmap.models._size import Sized
 from rankmap.models._source import need
+
+MOST_TOKENS = 1 << 40
 
 
 class Layer(NamedTuple):
@@ -32,14 +35,17 @@ def layers_of(sized: Sized) -> list[Layer]:
     seen: set[int] = set()
     weightless: list[str] = []
     for name, parameters in _parts(sized.module, "", whole, listed=False):
-        if not parameters:
-            (groups[-1][0] if groups else weightless).append(name)
+        if not parameters and groups:
+            groups[-1][0].append(name)
+        elif not parameters:
+            weightless.append(name)
         elif parameters.isdisjoint(seen):
             groups.append(([name], parameters))
-        else:
-            (names, held), *others = (group for group in groups if group[1] & parameters)
-            groups = [group for group in groups if group not in others]
-            for more_names, more in (*others, ([name], parameters)):
+        else:  # it joins the first group that it is tied to, and so do any others
+            tied = [group for group in groups if group[1] & parameters]
+            groups = [group for group in groups if group not in tied[1:]]
+            names, held = tied[0]
+            for more_names, more in (*tied[1:], ([name], parameters)):
                 names += more_names
                 held |= more
         seen |= parameters
@@ -57,7 +63,7 @@ def _parts(module: Any, name: str, whole: set[str], listed: bool) -> Iterator[tu
     if type(module).__name__ in whole or unmarked or not module._modules:
         yield name, set(map(id, module.parameters()))
         return
-    prefix = name and f"{name}."
+    prefix = f"{name}." if name else ""
     for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         yield prefix + key, {id(parameter)}
     for key, _ in module.named_buffers(recurse=False, remove_duplicate=False):
@@ -83,10 +89,10 @@ class Demand:
     ) -> None:
         self.sized, self.layers, self.overhead = sized, layers, 1.0 if workload else overhead
         self.workload, self.context, self.batch = workload, context, batch
-        self.needs = needs = workload.needs(context, batch) if workload else None
-        extra = needs.cache + needs.overhang if needs else {}
+        self.needs = workload.needs(context, batch) if workload else None
+        extra = self.needs.cache + self.needs.overhang if self.needs else {}
         loads = tuple(layer.nbytes + extra.get(layer.names[0], 0) for layer in layers)
-        self.load = _packing.Load(loads, self.overhead, needs.passing if needs else 0)
+        self.load = _packing.Load(loads, self.overhead, self.needs.passing if self.needs else 0)
         self.nbytes = math.ceil(sum(loads) * self.overhead) + self.load.working
 
     def at(self, context: int) -> "Demand":
@@ -109,7 +115,7 @@ class Demand:
     @property
     def remarks(self) -> list[str]:
         remarks = [f"the weights' size is {self.sized.remark}"] if self.sized.remark else []
-        return [*remarks, *filter(None, [self.chunking])]
+        return [*remarks, self.chunking] if self.chunking else remarks
 
     @property
     def chunking(self) -> str:
@@ -128,9 +134,6 @@ class Demand:
     def cures(self) -> str:
         last = "a shorter context, a smaller batch" if self.needs else "a lower overhead"
         return f"Use a narrower dtype, fewer bits, {last}"
-
-
-MOST_TOKENS = 1 << 40
 
 
 def check_workload(context: Any, batch: Any) -> tuple[int | None, int]:
@@ -152,6 +155,7 @@ def own_limit(sized: Sized) -> int | None:
 
 
 def workload_of(sized: Sized, layers: Sequence[Layer]) -> Workload:
+    """Trace a pass of the model without its weights, to learn its cache and working memory."""
     module, name = sized.module, type(sized.module).__name__
     is_ours = isinstance(module, need("transformers").PreTrainedModel)
     if not is_ours or "input_ids" not in inspect.signature(module.forward).parameters:
@@ -165,21 +169,22 @@ def workload_of(sized: Sized, layers: Sequence[Layer]) -> Workload:
     homes = {part: layer.names[0] for layer in layers for part in layer.names}
     try:
         twin = _twin(module, dtype)
-        cached, moments, *_, cpu_pair = _trace.trace(twin, homes)
+        traced = _trace.trace(twin, homes)
     except Exception as error:  # a pass may need values, or inputs other than tokens
         raise ValueError(
             f"{name} can't be run without its weights, so its cache is unknown "
             f"({describe_error(error)[:200]}).\nLeave context out, and set overhead."
         ) from error
-    config, mask = twin.config.get_text_config(), 0
+    config = twin.config.get_text_config()
     if config._attn_implementation == "sdpa":
         # The only such blocks are masks, which it needs only once a window is full.
-        moments, mask = [each._replace(pair=0) for each in moments], 2 + dtype.itemsize
+        moments = [moment._replace(per_pair=0) for moment in traced.moments]
+        traced = traced._replace(moments=moments, mask=2 + dtype.itemsize)
     heads = getattr(config, "num_attention_heads", 1)
     shared = getattr(config, "num_key_value_heads", None)
     groups = heads // shared if isinstance(heads, int) and isinstance(shared, int) and shared else 1
-    cached = [each._replace(layer=each.layer or layers[0].names[0]) for each in cached]
-    return Workload(cached, moments, mask, groups, cpu_pair)
+    cached = [each._replace(layer=each.layer or layers[0].names[0]) for each in traced.cached]
+    return traced._replace(cached=cached, groups=groups)
 
 
 def _twin(module: Any, dtype: Any) -> Any:
@@ -188,12 +193,9 @@ def _twin(module: Any, dtype: Any) -> Any:
     with suppress(AttributeError):
         del config.quantization_config
     attention = "sdpa" if module._supports_sdpa else "eager"
+    build = partial(module._from_config, config, dtype=dtype, experts_implementation=None)
     with need("torch").device("meta"):
         try:
-            return module._from_config(
-                config, dtype=dtype, attn_implementation=attention, experts_implementation=None
-            )
+            return build(attn_implementation=attention)
         except ValueError:  # one of its parts has no fused attention
-            return module._from_config(
-                config, dtype=dtype, attn_implementation="eager", experts_implementation=None
-            )
+            return build(attn_implementation="eager")

@@ -56,14 +56,11 @@ def parse_devices(spec: Any, comm: Comm = None) -> tuple[Device, ...]:
 
 def entries(spec: Any) -> list[Device | int | str]:
     """The parts of `spec`: devices, ordinals, and "auto", "cpu" or "own", the rank's GPU."""
-    parts = [entry for item in _items(spec) for entry in _read(item)]
+    items = spec if isinstance(spec, list | tuple | range) else [spec]
+    parts = [entry for item in items for entry in _read(item)]
     if not parts:
         raise ValueError(f"{spec!r} names no device.\nUse {_FORMS}.")
     return parts
-
-
-def _items(spec: Any) -> list[Any]:
-    return list(spec) if isinstance(spec, list | tuple | range) else [spec]
 
 
 def _read(item: Any) -> Iterator[Device | int | str]:
@@ -85,8 +82,8 @@ def _read_word(word: str) -> int | str:
         _refuse_anothers(word, prefix[1])
     if re.fullmatch(gpu, word.lower()):
         return "own"
-    if named := re.fullmatch(r"(auto|cpu)|(cpu):0", word.lower()):
-        return named[1] or named[2]
+    if word.lower() in ("auto", "cpu", "cpu:0"):
+        return word.lower().removesuffix(":0")
     if number := re.fullmatch(rf"(?:(?:{gpu})\s*:\s*)?(-?[0-9]{{1,9}})", word.lower()):
         return whole_number("A device's ordinal", int(number[1]), 0)
     raise ValueError(f"{word[:80]!r} is not a device.\nUse {_FORMS}.")
@@ -104,6 +101,7 @@ def _refuse_anothers(word: str, prefix: str) -> None:
 
 
 def _resolve(entry: Device | int | str, comm: Comm) -> tuple[Device, ...]:
+    """The devices that one of `entries` stands for in this process."""
     machine = PROCESS.state().machine
     if isinstance(entry, Device):
         assignment = assignment_of(entry, machine)
@@ -115,7 +113,7 @@ def _resolve(entry: Device | int | str, comm: Comm) -> tuple[Device, ...]:
     if entry == "own":
         return (physical_device(comm, require_gpu=True),)
     visible, origin = visible_devices(), machine.visible_gpus().origin
-    if isinstance(entry, str):
+    if isinstance(entry, str):  # "auto"
         return visible or (Device(Assignment(reason=origin), machine.simulated),)
     if entry >= len(visible):
         name = f"{machine.vendor().labels.device_prefix}:{entry}"

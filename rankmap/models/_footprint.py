@@ -8,23 +8,23 @@ _SHORTEST_CHUNK = 4096
 
 
 class Cached(NamedTuple):
-    """One tensor of one sequence's cache."""
+    """The bytes of one tensor of one sequence's cache."""
 
     layer: str
     fixed: int
-    each: int  # bytes for a token
+    per_token: int
     window: int  # 0 if it keeps every token
-
-    def tokens(self, context: int) -> int:
-        return min(context, self.window - 1) if self.window else context
 
 
 class Moment(NamedTuple):
     """What a forward pass over one sequence holds at some point, besides the cache."""
 
     fixed: int
-    each: int  # for a token
-    pair: int  # for a pair of tokens
+    per_token: int
+    per_pair: int  # of tokens
+
+    def nbytes(self, tokens: int, pairs: int) -> int:
+        return self.fixed + self.per_token * tokens + self.per_pair * pairs
 
 
 class Needs(NamedTuple):
@@ -41,14 +41,12 @@ class Needs(NamedTuple):
 class Workload(NamedTuple):
     cached: Sequence[Cached]
     moments: Sequence[Moment]
-    mask: int = (
-        0  # bytes for a pair of tokens, where attention is given a mask that the pass lacked
-    )
+    mask: int = 0  # bytes for a pair of tokens, where attention gets a mask that the pass lacked
     groups: int = 1  # the query heads for each key head
     cpu_pair: int = 0  # bytes for a pair of tokens, where only a GPU has a fused attention
 
     def on_cpu(self) -> "Workload":
-        moments = [each._replace(pair=each.pair + self.cpu_pair) for each in self.moments]
+        moments = [each._replace(per_pair=each.per_pair + self.cpu_pair) for each in self.moments]
         return self._replace(moments=moments, cpu_pair=0)
 
     def needs(self, context: int, batch: int, in_one_pass: bool = False) -> Needs:
@@ -59,14 +57,14 @@ class Workload(NamedTuple):
             tokens = min(context, max(_SHORTEST_CHUNK, *windows))
         cache: Counter[str] = Counter()
         overhang: Counter[str] = Counter()
-        for each in self.cached:
-            cache[each.layer] += batch * (each.fixed + each.each * each.tokens(context))
-            overhang[each.layer] += batch * each.each * min(tokens, context - each.tokens(context))
-        reach = max(
-            (min(context, each.tokens(context) + tokens) for each in self.cached), default=0
-        )
-        pairs = tokens * max(reach, tokens)
-        passing = batch * max(m.fixed + m.each * tokens + m.pair * pairs for m in self.moments)
+        reach = tokens  # the most tokens that one of a pass attends to
+        for tensor in self.cached:
+            kept = min(context, tensor.window - 1) if tensor.window else context
+            cache[tensor.layer] += batch * (tensor.fixed + tensor.per_token * kept)
+            overhang[tensor.layer] += batch * tensor.per_token * min(tokens, context - kept)
+            reach = max(reach, min(context, kept + tokens))
+        pairs = tokens * reach
+        passing = batch * max(moment.nbytes(tokens, pairs) for moment in self.moments)
         if windows and context >= min(windows):
             # With a mask, attention gets a copy of a layer's keys and values for each query head.
             layer = max((cache + overhang).values())

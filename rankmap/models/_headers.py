@@ -53,8 +53,7 @@ def _files_in(folder: Path) -> list[Path]:
         if missing := sorted(name for name in names if not (folder / name).is_file()):
             raise FileNotFoundError(f"{missing[0]!r}, which its index names, is missing.")
         return [folder / name for name in sorted(names)]
-    if sum("-of-" in path.name for path in found) not in (0, len(found)):
-        found = [path for path in found if "-of-" in path.name]
+    found = [path for path in found if "-of-" in path.name] or found
     shards = re.search(r"-of-([0-9]+)\.safetensors$", found[0].name) if found else None
     if shards and len(found) < int(shards[1]):
         raise FileNotFoundError(f"it has only {len(found)} of its {int(shards[1])} shards.")
@@ -103,8 +102,9 @@ def sizes(module: Any, tensors: dict[str, Stored], plain: dict[int, int]) -> dic
     for key, parameter in named.items():
         for prefix in _prefixes(key):
             under[prefix][id(parameter)] = parameter.numel()
+    list_class = need("torch").nn.ModuleList
     lists = {
-        key_of(n) for n, m in module.named_modules() if isinstance(m, need("torch").nn.ModuleList)
+        key_of(name) for name, inner in module.named_modules() if isinstance(inner, list_class)
     }
     buffers = {key_of(name) for name, _ in module.named_buffers()}
 
@@ -132,4 +132,5 @@ def sizes(module: Any, tensors: dict[str, Stored], plain: dict[int, int]) -> dic
 
 
 def _prefixes(key: _Key) -> Iterator[_Key]:
+    """The longest first, down to the empty one."""
     return (key[:length] for length in range(len(key), -1, -1))

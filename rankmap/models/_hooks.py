@@ -19,11 +19,8 @@ class Meshes(NamedTuple):
         Any change to or from a shard gathers, forward or backward, and so goes through the host.
         """
         (before,) = tensor.placements
-        if (
-            self.host is None
-            or before == placement
-            or not (before.is_shard() or placement.is_shard())
-        ):
+        gathers = before != placement and (before.is_shard() or placement.is_shard())
+        if self.host is None or not gathers:
             return tensor.redistribute(placements=[placement])
         if before.is_partial():  # an embedding's keeps a mask on the GPU, so it is summed there
             tensor = tensor.redistribute(placements=[need("torch.distributed.tensor").Replicate()])
@@ -110,14 +107,16 @@ def _generate(
 
 def _take_rank_0s_state(group: Any, device: Any, barrier: Callable[[], None] | None = None) -> None:
     torch = need("torch")
-    dist, gpus = torch.distributed, device.type != "cpu" and getattr(torch, device.type)
-    states = [torch.get_rng_state(), *([gpus.get_rng_state(device)] if gpus else [])]
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(getattr(torch, device.type).get_rng_state(device))
     joined = torch.cat(states)
-    joined = joined.to(device) if talks_on_gpus(group) else joined
+    if talks_on_gpus(group):
+        joined = joined.to(device)
     if barrier:
         barrier()  # a rank that has failed must not leave the others in torch's broadcast
-    dist.broadcast(joined, dist.get_global_rank(group, 0), group)
-    own, *others = (part.clone() for part in joined.cpu().split(list(map(len, states))))
-    torch.set_rng_state(own)
-    if gpus:
-        gpus.set_rng_state(others[0], device)
+    torch.distributed.broadcast(joined, torch.distributed.get_global_rank(group, 0), group)
+    states = [part.clone() for part in joined.cpu().split(list(map(len, states)))]
+    torch.set_rng_state(states[0])
+    if device.type != "cpu":
+        getattr(torch, device.type).set_rng_state(states[1], device)

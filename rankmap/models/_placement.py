@@ -55,7 +55,7 @@ class Placement:
         _sized: Sized,
         _reason: str,
     ) -> None:
-        homes = _homes if len(_loads) > 1 else dict.fromkeys([""], next(iter(_loads)))
+        homes = _homes if len(_loads) > 1 else {"": next(iter(_loads))}
         vars(self).update(
             devices=tuple(_loads),
             device_map={name: _key(device) for name, device in homes.items()},
@@ -70,12 +70,13 @@ class Placement:
     def kwargs(self) -> dict[str, Any]:
         """The device map, with the dtype and the quantisation that the size was worked out for."""
         kwargs = {"device_map": dict(self.device_map), "max_memory": dict(self.max_memory)}
-        more = {"dtype": self._dtype} if self._dtype else {}
+        if self._dtype:
+            kwargs["dtype"] = self._dtype
         if self._bits:
-            more["quantization_config"] = need("transformers").BitsAndBytesConfig(
+            kwargs["quantization_config"] = need("transformers").BitsAndBytesConfig(
                 **{f"load_in_{self._bits}bit": True}, bnb_4bit_compute_dtype=self._dtype
             )
-        return {**kwargs, **more}
+        return kwargs
 
     def __repr__(self) -> str:
         return f"<Placement: {self.reason}>"
@@ -139,9 +140,8 @@ def plan_placement(
 
             place = partial(place_model, demand, comm, devices, cpu_fallback, bool(claim))
             if team.on_any_rank(bool(claim))[0]:
-                placement = choose_and_claim(
-                    PROCESS.state().caller(team), place, MODEL, False, undo
-                )
+                caller = PROCESS.state().caller(team)
+                placement = choose_and_claim(caller, place, MODEL, False, undo)
             else:
                 placement, _ = place()
             if not demand.holds_in_one_pass(list(placement.max_memory.values())):
@@ -179,7 +179,8 @@ def place_model(
     cpu = next((device for device in named if device.kind == "cpu"), None)
     wants_gpu = named != (cpu,)
     where = f"rank {team.rank} on {host_name()}" if team.has_comm else host_name()
-    demand = demand if wants_gpu else demand.on_cpu()
+    if not wants_gpu:
+        demand = demand.on_cpu()
     needs = "; ".join([f"{demand.arithmetic} ({demand.nbytes:,} bytes)", *demand.remarks[:1]])
     misfit = f"The model doesn't fit {where}: it needs {needs}."
 
@@ -229,8 +230,9 @@ def _on_gpus(
 
 
 def _why(rooms: Mapping[Device, int], skipped: Sequence[str], demand: Demand) -> str:
-    each = [f"{device} has room for {size(room)}" for device, room in rooms.items()]
-    text, working = f"{'; '.join([*each, *skipped])}.", demand.load.working
+    """Why these rooms don't hold the model."""
+    offers = [f"{device} has room for {size(room)}" for device, room in rooms.items()]
+    text, working = f"{'; '.join([*offers, *skipped])}.", demand.load.working
     largest = max(demand.load.layers)
     layer = demand.layers[demand.load.layers.index(largest)]
     name = f"{layer.names[0] or 'the whole model'} ({size(largest)})"

@@ -47,16 +47,15 @@ def resolve(module: Any, plan: Any, ranks: int) -> dict[str, Split]:
                 "model unsharded and unquantised."
             )
     modules = dict(module.named_modules())
-    splits = {
-        name: _split(name, modules[name], style, torch.nn)
-        for name, style in _match(module, plan).items()
-    }
-    _follow_ties(modules, splits, torch.nn)
+    styles = _match(module, plan)
+    splits = {name: _split(name, modules[name], style) for name, style in styles.items()}
+    _follow_ties(modules, splits)
     _check_heads(modules, splits, ranks)
     return splits
 
 
 def _match(module: Any, plan: Any) -> dict[str, str]:
+    """Each module's style, by name. Only in a model's own plan may a pattern match nothing."""
     is_own = isinstance(plan, str) and plan == "auto"
     if is_own:
         plan = getattr(module, "tp_plan", None) or {}  # the class's _tp_plan can be None
@@ -96,14 +95,15 @@ def _matches(name: str, pattern: str) -> bool:
     return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
-def _styles_of(module: Any, nn: Any) -> dict[str, Split]:
+def _styles_of(module: Any) -> dict[str, Split]:
+    nn = need("torch").nn
     if "weight" in module._parameters and isinstance(module, nn.Linear | nn.Embedding):
         return _LINEAR if isinstance(module, nn.Linear) else _EMBEDDING
     return {}
 
 
-def _split(name: str, module: Any, style: str, nn: Any) -> Split:
-    styles = {**_styles_of(module, nn), **_ANY}
+def _split(name: str, module: Any, style: str) -> Split:
+    styles = {**_styles_of(module), **_ANY}
     if style not in styles:
         raise ValueError(
             f"The plan gives {name!r} the style {style!r}, which a {type(module).__name__} can't "
@@ -112,7 +112,7 @@ def _split(name: str, module: Any, style: str, nn: Any) -> Split:
     return styles[style]
 
 
-def _follow_ties(modules: Mapping[str, Any], splits: dict[str, Split], nn: Any) -> None:
+def _follow_ties(modules: Mapping[str, Any], splits: dict[str, Split]) -> None:
     """A module that shares a sharded weight is split likewise, with whole inputs and outputs."""
     cut = {id(modules[name].weight): name for name in splits if splits[name].dim is not None}
     for name, module in modules.items():
@@ -121,7 +121,7 @@ def _follow_ties(modules: Mapping[str, Any], splits: dict[str, Split], nn: Any) 
                 continue
             dim = splits[other].dim
             split = splits.setdefault(name, Split(dim))
-            if split.dim != dim or key != "weight" or not _styles_of(module, nn):
+            if split.dim != dim or key != "weight" or not _styles_of(module):
                 raise ValueError(
                     f"{name}.{key} is tied to {other}.weight, and can't be split in the same way."
                     "\nGive both styles that cut the same dimension, or leave both out of the plan."
@@ -129,11 +129,11 @@ def _follow_ties(modules: Mapping[str, Any], splits: dict[str, Split], nn: Any) 
 
 
 def _check_heads(modules: Mapping[str, Any], splits: Mapping[str, Split], ranks: int) -> None:
-    heads = {
-        name: number
-        for name, split in splits.items()
-        if split.gives_part and (number := _heads(modules[name], modules[name.rpartition(".")[0]]))
-    }
+    heads = {}
+    for name, split in splits.items():
+        parent = modules[name.rpartition(".")[0]]
+        if split.gives_part and (number := _heads(modules[name], parent)):
+            heads[name] = number
     if uneven := [name for name in heads if heads[name] % ranks]:
         name, common = min(uneven, key=heads.__getitem__), math.gcd(*heads.values())
         sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)

@@ -29,7 +29,8 @@ class Scheme(NamedTuple):
 
 
 def bitsandbytes(bits: int, double: bool = False) -> Scheme:
-    return Scheme(4, 64, 1 + 4 / 256 if double else 4) if bits == 4 else Scheme(8)
+    scale = 1 + 4 / 256 if double else 4  # `double` quantises the scales too, in groups of 256
+    return Scheme(4, 64, scale) if bits == 4 else Scheme(8)
 
 
 def of_checkpoint(settings: Mapping[str, Any]) -> Scheme | None:
@@ -79,18 +80,12 @@ def sizes(module: Any, scheme: Scheme, kept: Iterable[str]) -> Iterator[tuple[in
     for name, owner, parameter in owners:
         if id(parameter) in whole or not parameter.is_floating_point() or skipped.search(name):
             continue
-        if parameter.ndim == 2 and (type(owner) is torch.nn.Linear or _is_conv1d(owner)):
-            yield (
-                id(parameter),
-                scheme.nbytes(parameter.numel(), parameter.shape[_is_conv1d(owner)]),
-            )
+        is_transposed = type(owner).__name__ == "Conv1D"  # GPT-2's linear module
+        if parameter.ndim == 2 and (type(owner) is torch.nn.Linear or is_transposed):
+            rows = parameter.shape[1 if is_transposed else 0]
+            yield id(parameter), scheme.nbytes(parameter.numel(), rows)
         elif parameter.ndim == 3 and scheme.experts and "expert" in name:
             yield id(parameter), scheme.nbytes(parameter.numel(), parameter.shape[:2].numel())
-
-
-def _is_conv1d(owner: Any) -> bool:
-    """GPT-2's linear module, whose weight is transposed."""
-    return type(owner).__name__ == "Conv1D"
 
 
 def _as_regex(pattern: str) -> str:
@@ -121,9 +116,8 @@ def why_dequantised(settings: Mapping[str, Any]) -> str:
     if method == "fp8":
         return "" if gpu else "fp8 needs a GPU"
     utils = need("transformers.utils")
-    if not (
-        utils.is_triton_available("3.4.0" if gpu else "3.5.0") and utils.is_kernels_available()
-    ):
+    least_triton = "3.4.0" if gpu else "3.5.0"
+    if not (utils.is_triton_available(least_triton) and utils.is_kernels_available()):
         return "mxfp4 needs the packages triton and kernels"
     uses_hub = os.environ.get("USE_HUB_KERNELS", "YES").upper() in ("1", "ON", "YES", "TRUE")
     if not gpu and not uses_hub:

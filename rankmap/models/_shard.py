@@ -11,7 +11,7 @@ from rankmap._job.team import Team
 from rankmap._job.teams import Comm
 from rankmap._placement.distributed import join, torch_team
 from rankmap.models import _hooks, _plan
-from rankmap.models._hooks import Meshes, add_hooks
+from rankmap.models._hooks import Meshes
 from rankmap.models._plan import Split
 from rankmap.models._source import need
 
@@ -49,7 +49,8 @@ def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
     team = torch_team(comm, "shard", always=True)
     with team.call("shard"):
         splits = _plan.resolve(module, plan, team.size)
-        team.require_same(**_digests(module, splits))
+        outline = [(n, t.shape, t.dtype, t.requires_grad, t.is_cpu) for n, t in _tensors(module)]
+        team.require_same(plan=_digest(splits), parameters=_digest(outline))
         _warn_if_mostly_whole(module, splits, team.size)
         device = join(team, None).to_torch()
         is_a_group = comm is not None and not team.uses_mpi
@@ -73,12 +74,8 @@ def _warn_if_mostly_whole(module: Any, splits: dict[str, Split], ranks: int) -> 
         )
 
 
-def _digests(module: Any, splits: dict[str, Split]) -> dict[str, str]:
-    outline = [(name, t.shape, t.dtype, t.requires_grad, t.is_cpu) for name, t in _tensors(module)]
-    return {
-        name: blake2b(repr(value).encode(), digest_size=4).hexdigest()
-        for name, value in (("plan", splits), ("parameters", outline))
-    }
+def _digest(value: object) -> str:
+    return blake2b(repr(value).encode(), digest_size=4).hexdigest()
 
 
 def _tensors(module: Any) -> list[tuple[str, Any]]:
@@ -86,17 +83,17 @@ def _tensors(module: Any) -> list[tuple[str, Any]]:
 
 
 def _apply(team: Team, group: Any, module: Any, splits: dict[str, Split], own_device: Any) -> None:
-    torch, mesh_api = need("torch"), need("torch.distributed.device_mesh")
+    """Collective. Cut the weights, and hook the module so that it runs on them."""
+    torch, mesh_of = need("torch"), need("torch.distributed.device_mesh").DeviceMesh.from_group
     on_cpu = all(tensor.is_cpu for _, tensor in _tensors(module))
     on_gpus = _hooks.talks_on_gpus(group)
     device = torch.device("cpu") if on_cpu and not on_gpus else own_device
     team.barrier()
-    mesh_of = mesh_api.DeviceMesh.from_group
     through_host = not on_gpus and device.type != "cpu"
     meshes = Meshes(mesh_of(group, device.type), mesh_of(group, "cpu") if through_host else None)
     _distribute(team, module, _dims_to_cut(module, splits), meshes, device)
     for name, split in splits.items():
-        add_hooks(module.get_submodule(name), split, meshes)
+        _hooks.add_hooks(module.get_submodule(name), split, meshes)
     for parameter in module.parameters():
         # An embedding's gradient would otherwise stay whole on every rank.
         if parameter.requires_grad and hasattr(parameter, "placements"):

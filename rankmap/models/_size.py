@@ -59,39 +59,32 @@ def size_of(
 
 
 def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized:
-    torch = need("torch")
-    dtype = _dtype(dtype, torch)
+    """`size_of`, parameter by parameter. A folder, an id or a config is built without weights."""
+    dtype = _dtype(dtype)
     if bits is not None and (bits := whole_number("bits", bits, 1)) not in (4, 8):
         raise ValueError(f"bits is {bits}; it must be 4, 8 or None. For 16, pass dtype=.")
     scheme = _quantised.bitsandbytes(bits) if bits else None
     tensors: dict[str, _headers.Stored] = {}
     remark = ""
-    if isinstance(model, torch.nn.Module):
+    if isinstance(model, need("torch").nn.Module):
         module = model
     else:
         name, config = _config_of(model, model_class)
         text = config.get_text_config()
-        parts = (getattr(each, "quantization_config", None) for each in (config, text))
-        if settings := next(filter(None, parts), None):
+        settings = getattr(config, "quantization_config", None)
+        settings = settings or getattr(text, "quantization_config", None)
+        if settings:
             scheme, tensors, remark = _of_checkpoint(name, settings, bits)
-        own = config.dtype or text.dtype
-        dtype = dtype or _dtype(own or (_headers.usual_dtype(name) if name else "float32"), torch)
+        if not dtype and (own := config.dtype or text.dtype):
+            dtype = _dtype(own)
+        elif not dtype:
+            dtype = _dtype(_headers.usual_dtype(name) if name else "float32")
         module = _build(name or type(config).__name__, config, model_class, dtype)
         if tensors and not _headers.are_of(module, tensors):
             scheme, tensors, remark = _of_checkpoint(name, settings, bits, has_headers=False)
         bits = None if settings else bits
 
-    kept = _kept_in_float32(module, dtype, torch)
-    wide = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in kept) or "(?!)")
-    nbytes = {}
-    for name, parameter in module.named_parameters():
-        width = parameter.element_size()
-        if dtype and parameter.is_floating_point():
-            if wide.search(name):
-                width = 4
-            elif module is model:  # one that was built here has each parameter's dtype already
-                width = dtype.itemsize
-        nbytes[id(parameter)] = parameter.numel() * width + _scales(parameter)
+    nbytes = _plain_sizes(module, dtype, is_converted=module is not model)
     if tensors:
         nbytes = _headers.sizes(module, tensors, nbytes)
     elif scheme:
@@ -100,8 +93,8 @@ def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized
     return Sized(module, nbytes, dtype, bits, scheme is not None, bool(scheme or tensors), remark)
 
 
-def _dtype(dtype: Any, torch: Any) -> Any:
-    found = dtype
+def _dtype(dtype: Any) -> Any:
+    torch, found = need("torch"), dtype
     if isinstance(dtype, str):
         name = dtype.strip().lower().removeprefix("torch.")
         if name == "auto":
@@ -155,6 +148,7 @@ def _of_checkpoint(
 
 
 def _build(name: str, config: Any, model_class: Any, dtype: Any) -> Any:
+    """The model on the meta device, where it has shapes but no weights."""
     transformers = need("transformers")
     if model_class is None:
         if not config.architectures:
@@ -185,13 +179,25 @@ def _build(name: str, config: Any, model_class: Any, dtype: Any) -> Any:
         ) from error
 
 
-def _kept_in_float32(module: Any, dtype: Any, torch: Any) -> list[str]:
-    """The modules that from_pretrained doesn't narrow to `dtype`."""
-    lists = {
-        torch.float16: ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
-        torch.bfloat16: ("_keep_in_fp32_modules_strict",),
-    }
-    return [name for key in lists.get(dtype, ()) for name in getattr(module, key, None) or ()]
+def _plain_sizes(module: Any, dtype: Any, is_converted: bool) -> dict[int, int]:
+    """Each parameter's bytes in `dtype`, by id. A module that `is_converted` was built in it."""
+    torch = need("torch")
+    kept: list[str] = []  # the modules that from_pretrained doesn't narrow to `dtype`
+    if dtype == torch.float16:
+        kept += getattr(module, "_keep_in_fp32_modules", None) or ()
+    if dtype in (torch.float16, torch.bfloat16):
+        kept += getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+    wide = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in kept) or "(?!)")
+    nbytes = {}
+    for name, parameter in module.named_parameters():
+        width = parameter.element_size()
+        if dtype and parameter.is_floating_point():
+            if wide.search(name):
+                width = 4
+            elif not is_converted:
+                width = dtype.itemsize
+        nbytes[id(parameter)] = parameter.numel() * width + _scales(parameter)
+    return nbytes
 
 
 def _scales(parameter: Any) -> int:

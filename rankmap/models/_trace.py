@@ -34,13 +34,10 @@ class _Allocations(TorchDispatchMode):
         self.blocks: list[_Block] = []
         self.events: list[tuple[int, int]] = []  # a block's place, and 1 or -1
         self.layer = ""
-        self._places: dict[int, int] = {}  # of the live ones, by their storage's id
-
-    def place_of(self, tensor: Any) -> int | None:
-        return self._places.get(id(tensor.untyped_storage()))
+        self.places: dict[int, int] = {}  # of the live ones, by their storage's id
 
     def _freed(self, storage: int) -> None:
-        self.events.append((self._places.pop(storage), -1))
+        self.events.append((self.places.pop(storage), -1))
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -50,8 +47,8 @@ class _Allocations(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         given = {id(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
         for storage in (tensor.untyped_storage() for tensor in _tensors(result)):
-            if id(storage) not in given and id(storage) not in self._places:
-                self._places[id(storage)] = len(self.blocks)
+            if id(storage) not in given and id(storage) not in self.places:
+                self.places[id(storage)] = len(self.blocks)
                 self.events.append((len(self.blocks), 1))
                 self.blocks.append(_Block(storage.nbytes(), self.layer))
                 weakref.finalize(storage, self._freed, id(storage))
@@ -104,12 +101,13 @@ def trace(model: Any, layers: Mapping[str, str]) -> Workload:
     caches = (value for value in output.values() if type(value).__name__.endswith("Cache"))
     cached, in_cache = [], set()
     for tensor, window in (entry for cache in caches for entry in _entries(cache, set())):
-        if (place := allocations.place_of(tensor)) is not None and tensor.numel() > 1:
+        place = allocations.places.get(id(tensor.untyped_storage()))
+        if place is not None and tensor.numel() > 1:
             in_cache.add(place)
             length = tensor.shape[-2] if window else tokens
             grows = bool(window) or tensor.numel() % tokens == 0
-            fixed, each = (0, tensor.nbytes // length) if grows else (tensor.nbytes, 0)
-            cached.append(Cached(allocations.blocks[place].layer, fixed, each, window))
+            fixed, per_token = (0, tensor.nbytes // length) if grows else (tensor.nbytes, 0)
+            cached.append(Cached(allocations.blocks[place].layer, fixed, per_token, window))
     if not cached and "use_cache" in taken and model.can_generate():
         raise ValueError("its pass returns no cache")
     passing = [
@@ -123,25 +121,33 @@ def _entries(holder: Any, seen: set[int]) -> Iterator[tuple[Any, int]]:
     if id(holder) in seen:
         return
     seen.add(id(holder))
-    is_part = type(holder).__name__.endswith(("Cache", "Layer"))
-    fields = vars(holder) if is_part else holder if isinstance(holder, dict) else {}
-    for name, value in enumerate(holder) if isinstance(holder, list | tuple) else fields.items():
+    fields: dict[Any, Any] = {}
+    if isinstance(holder, list | tuple):
+        fields = dict(enumerate(holder))
+    elif type(holder).__name__.endswith(("Cache", "Layer")):
+        fields = vars(holder)
+    elif isinstance(holder, dict):
+        fields = holder
+    for name, value in fields.items():
         if not isinstance(value, torch.Tensor):
             yield from _entries(value, seen)
         elif id(value) not in seen:
             seen.add(id(value))
-            yield value, (name in ("keys", "values") and fields.get("sliding_window")) or 0
+            window = fields.get("sliding_window") if name in ("keys", "values") else 0
+            yield value, window or 0
 
 
 def _fullest(changes: list[tuple[int, int]], tokens: int) -> list[Moment]:
     """The moments that no other outweighs at every length."""
     held, moments = [0, 0, 0], set()
     for nbytes, sign in changes:
-        power = (nbytes % tokens == 0) + (nbytes % tokens**2 == 0)
+        power = max(power for power in (0, 1, 2) if nbytes % tokens**power == 0)
         held[power] += sign * nbytes // tokens**power
         moments.add(Moment(*held))
     kept: list[Moment] = []
     for moment in sorted(moments, reverse=True):
-        if not any(moment.each <= other.each and moment.pair <= other.pair for other in kept):
+        if all(
+            moment.per_token > each.per_token or moment.per_pair > each.per_pair for each in kept
+        ):
             kept.append(moment)
     return kept
