@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -104,7 +104,11 @@ class AutoBatch:
         source, results = Arrays(arrays, cost), Results(join)
         if not source.total:
             return join([function(*arrays)]) if join else function(*arrays)
-        with _bar(source.total, progress) as advance, ExitStack() as held:
+        with ExitStack() as held:
+            if progress:
+                from tqdm.auto import tqdm
+
+                bar = held.enter_context(tqdm(total=source.total, unit="item"))
             is_held, most = False, sys.maxsize
             call = partial(_call, function, join is not None)
             while source.done < source.total:
@@ -116,7 +120,8 @@ class AutoBatch:
                 results.add(result, length)
                 del result  # or `make_room` couldn't free it
                 source.done += length
-                advance(length)
+                if progress:
+                    bar.update(length)
             return results.joined()
 
     def imap(
@@ -154,6 +159,8 @@ class AutoBatch:
         return self._stream(function, Stream(items, cost))
 
     def _stream(self, function: Callable[..., Any], source: Stream) -> Iterator[Any]:
+        """The generator behind `imap`, which is apart so that wrong arguments raise at once."""
+
         def call(part: Slice) -> Any:
             items = part.arguments[0]
             result = function(list(items))
@@ -162,7 +169,7 @@ class AutoBatch:
                 return [
                     each if id(each) in own else trees.snapshot([each], ())[0] for each in result
                 ]
-            return trees.snapshot(result, [items], True)
+            return trees.snapshot(result, [items], keeps_classes=True)
 
         is_first = True
         while source.peek(1, 1).length:
@@ -215,13 +222,14 @@ class AutoBatch:
             before = retry.older_collections() if size > self._size else None
             smaller_ran = part.length > 1 and 0 < self._bracket.fits < size
             result, error = retry.attempt(call, [part], smaller_ran)
-            if self._lengths[1] if error is None else part.length > 1 >= part.cost:
-                fits, fails = Bracket(*self._lengths).after(part.length, error is None)
-                self._lengths = fits, fails
             if error is None:
+                if self._lengths[1]:
+                    self._note_length(part.length, True)
                 self._note_success(size, part.is_full)
                 return result, part.length
             if part.length > 1:
+                if part.cost <= 1:
+                    self._note_length(part.length, False)
                 self._note_failure(size, is_oom(error))
                 # Costs below 1 can leave the size where it was.
                 most = part.length // 2 if self._next_size() >= part.cost else part.length - 1
@@ -234,6 +242,10 @@ class AutoBatch:
             else:
                 retry.clear_up(error)
                 self._calm = _PATIENCE  # memory has returned
+
+    def _note_length(self, length: int, fitted: bool) -> None:
+        fits, fails = Bracket(*self._lengths).after(length, fitted)
+        self._lengths = fits, fails  # a pickle may name only public classes
 
     def _note_success(self, size: int, is_full: bool) -> None:
         self._bracket = self._bracket.after(size, True)
@@ -286,14 +298,3 @@ def _one_for_each(result: Any, length: int, is_first: bool) -> Any:
             f"The function returned {len(result)} results for {length} items.\nReturn one for each."
         )
     return result
-
-
-@contextmanager
-def _bar(total: int, shown: bool) -> Iterator[Callable[[int], object]]:
-    if not shown:
-        yield lambda items: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=total, unit="item") as bar:
-        yield bar.update

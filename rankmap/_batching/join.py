@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,15 +12,13 @@ from rankmap._core.errors import DoesNotFitError, describe_error
 from rankmap._frameworks import ArrayLibrary
 
 
+@dataclass(eq=False)
 class _Away:
-    """An array that was moved to the host to make room."""
+    """An array that was moved to the host to make room. `trees` would walk into a named tuple."""
 
-    def __init__(self, library: ArrayLibrary, array: Any) -> None:
-        self.library, self.home = library, library.home(array)
-        self.array = library.to_host(array)
-
-    def back(self) -> Any:
-        return self.library.to_home(self.array, self.home)
+    array: Any
+    library: ArrayLibrary
+    home: object
 
 
 class _Form(NamedTuple):
@@ -35,6 +34,8 @@ class _Form(NamedTuple):
 
 
 class Results:
+    """The results of `map`'s slices so far. They move to the host if the GPU runs short."""
+
     def __init__(self, join: Callable[[list[Any]], Any] | None) -> None:
         self._join, self._parts = join, list[Any]()
         self._layout: Any = None
@@ -57,7 +58,7 @@ class Results:
         if self._has_warned:
             return
         for path, leaf in trees.leaves(result):
-            if (isinstance(leaf, list) or trees.is_array(leaf)) and len(leaf) != length:
+            if trees.has_rows(leaf) and len(leaf) != length:
                 self._has_warned = True
                 warnings.warn(
                     f"The function's result{path} has length {len(leaf)} for a slice of {length} "
@@ -75,9 +76,9 @@ class Results:
         def away(leaf: Any) -> Any:
             nonlocal moved
             library = _frameworks.owner_of(leaf)
-            if library is None or library.home(leaf) is None:
-                return leaf
-            leaf, moved = _Away(library, leaf), True
+            if library and (home := library.home(leaf)) is not None:
+                leaf = _Away(library.to_host(leaf), library, home)
+                moved = True
             return leaf
 
         def move_all() -> None:
@@ -142,7 +143,7 @@ class Results:
 
 
 def _brought_back(leaf: Any) -> Any:
-    return leaf.back() if isinstance(leaf, _Away) else leaf
+    return leaf.library.to_home(leaf.array, leaf.home) if isinstance(leaf, _Away) else leaf
 
 
 def _on_the_host(leaf: Any) -> Any:
@@ -161,10 +162,9 @@ def _layout(result: Any) -> Any:
         return "list"
     if (library := _frameworks.owner_of(result)) and result.ndim:
         shape = tuple(getattr(result, "shape", ()))
-        # What a filter that kept nothing returns says nothing of an item's shape.
-        return (
-            library.name if shape == (0,) else _Form(library.name, shape[1:], library.home(result))
-        )
+        if shape == (0,):  # what a filter that kept nothing returns says nothing of an item's shape
+            return library.name
+        return _Form(library.name, shape[1:], library.home(result))
     what = "an array with no dimensions" if library else f"a {type(result).__name__}"
     raise TypeError(
         f"The function returned {what}, which can't be joined to other slices' results.\nReturn "
@@ -173,6 +173,7 @@ def _layout(result: Any) -> Any:
 
 
 def _merged(earlier: Any, new: Any) -> Any:
+    """The layout that two slices' results have in common. ValueError if they have none."""
     if earlier == new:
         return earlier
     for vague, exact in (earlier, new), (new, earlier):
@@ -195,9 +196,7 @@ def _join(parts: Sequence[Any]) -> Any:
     if isinstance(first, list):
         return list(chain.from_iterable(parts))
     if isinstance(first, _Away):
-        whole = object.__new__(_Away)
-        vars(whole).update(vars(first), array=_join([_on_the_host(part) for part in parts]))
-        return whole
+        return replace(first, array=_join([_on_the_host(part) for part in parts]))
     library = _frameworks.owner_of(first)
     assert library
     return library.join([part for part in parts if getattr(part, "shape", ()) != (0,)] or parts)

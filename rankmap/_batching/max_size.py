@@ -96,7 +96,7 @@ def _caps_for_a_search(team: Team, restore: ExitStack, bounded: bool, reserve: i
     team.barrier()  # every cache is empty before any rank reads what is free
     shares = shares_of(caller, mine)
     complaint = ""
-    if mine.gpu and 0 < reserve >= min(shares.of_devices):
+    if mine.gpu and reserve and reserve >= min(shares.of_devices):
         complaint = (
             f"reserve is {in_units(reserve)}, but the share of rank {team.rank} on {host_name()} "
             f"is only {in_units(min(shares.of_devices))}.\nReserve less, or free the GPU."
@@ -114,6 +114,7 @@ def _caps_for_a_search(team: Team, restore: ExitStack, bounded: bool, reserve: i
 def _fits_everywhere(
     team: Team, trial: Callable[[int], object], size: int, smaller_ran: bool
 ) -> bool:
+    """Collective. Run one trial on all ranks at once, and clear up after it."""
     team.barrier()  # no rank starts while another still holds the last trial's memory
     before = retry.older_collections()
     with let_through():

@@ -135,13 +135,20 @@ def is_oom(error: BaseException) -> bool:
     """
     if not isinstance(error, BaseException):
         raise TypeError(f"error is {error!r}; it must be the exception itself.")
-    found = False
-    for each in linked(error):
-        text = _text(each)
-        if not isinstance(each, Exception) or _FATAL.search(text):
-            return False
-        found = found or _says_oom(each, text)
-    return found
+    return any(_says_oom(each, text) for each, text in _symptoms(error))
+
+
+def is_size_limit(error: BaseException) -> bool:
+    """Whether an error is one that a size past a kernel's or an index's limit gives."""
+    return any(_SIZE_LIMIT.search(text) for _, text in _symptoms(error))
+
+
+def _symptoms(error: BaseException) -> list[tuple[BaseException, str]]:
+    """The linked errors that may tell of a cause, with their texts. Empty if any is fatal."""
+    texts = [(each, _text(each)) for each in linked(error)]
+    if any(not isinstance(each, Exception) or _FATAL.search(text) for each, text in texts):
+        return []
+    return [(each, text) for each, text in texts if not isinstance(each, _NAMING)]
 
 
 def linked(error: BaseException, *, contexts: bool = False) -> Iterator[BaseException]:
@@ -153,7 +160,9 @@ def linked(error: BaseException, *, contexts: bool = False) -> Iterator[BaseExce
         if each is not None and id(each) not in seen:
             seen.add(id(each))
             yield each
-            waiting += each.__cause__, each.__context__ if contexts else None
+            waiting.append(each.__cause__)
+            if contexts:
+                waiting.append(each.__context__)
             # By name, because Python 3.10 has groups only from a backport.
             if _is_named(each, "BaseExceptionGroup"):
                 waiting += getattr(each, "exceptions", ())
@@ -171,12 +180,11 @@ def _text(error: BaseException) -> str:
 
 
 def _says_oom(error: BaseException, text: str) -> bool:
-    if isinstance(error, _NAMING):
-        return False
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno == errno.ENOMEM
     is_quoting = isinstance(error, _QUOTING) and not text.startswith(_XLA_STATUS)
-    if is_quoting and _is_builtin(error):
+    is_builtin = getattr(builtins, type(error).__name__, None) is type(error)
+    if is_quoting and is_builtin:
         text = _QUOTED.sub("", text)
     if _OTHER_CAUSE.search(text):
         # C++ libraries report any failed allocation as bad_alloc, whatever its cause.
@@ -184,18 +192,6 @@ def _says_oom(error: BaseException, text: str) -> bool:
     # PyCUDA has a MemoryError of its own, which doesn't derive from Python's.
     if _is_named(error, "MemoryError", "OutOfMemoryError") or _CODE.search(text):
         return True
-    if is_quoting and _is_builtin(error):
+    if is_quoting and is_builtin:
         return isinstance(error, ValueError) and text.startswith(_NUMPY_TOO_BIG)
     return bool(_OUT_OF_MEMORY.search(_QUOTED.sub("", text) if is_quoting else text))
-
-
-def _is_builtin(error: BaseException) -> bool:
-    return getattr(builtins, type(error).__name__, None) is type(error)
-
-
-def is_size_limit(error: BaseException) -> bool:
-    """Whether an error is one that a size past a kernel's or an index's limit gives."""
-    texts = [(each, _text(each)) for each in linked(error)]
-    if any(not isinstance(each, Exception) or _FATAL.search(text) for each, text in texts):
-        return False
-    return any(_SIZE_LIMIT.search(text) for each, text in texts if not isinstance(each, _NAMING))

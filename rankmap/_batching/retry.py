@@ -91,8 +91,10 @@ class Bracket(NamedTuple):
     def next_size(self, start: int, ceiling: int) -> int | None:
         """Double until a size fails, or halve until one fits, then bisect. None once settled."""
         fits, fails = self
+        if not fits and not fails:
+            return min(start, ceiling)
         if not fits:
-            return fails // 2 or None if fails else min(start, ceiling)
+            return fails // 2 or None
         if not fails:
             return min(2 * fits, ceiling) if fits < ceiling else None
         # Each further step would gain under 5%, and half of them fail.

@@ -1,10 +1,10 @@
 """Walking a function's result: arrays and lists, in tuples and mappings."""
 
 import copy
-import math
 from array import array
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from rankmap import _frameworks
@@ -18,10 +18,15 @@ def is_array(value: Any) -> bool:
     return _frameworks.owner_of(value) is not None and value.ndim > 0
 
 
+def has_rows(value: Any) -> bool:
+    return isinstance(value, list) or is_array(value)
+
+
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """All that is neither a tuple nor a mapping, each with its subscripts."""
     if isinstance(tree, tuple | Mapping):
-        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        branches = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        for key, value in branches:
             yield from leaves(value, f"{path}[{key!r}]")
     else:
         yield path, tree
@@ -92,8 +97,8 @@ class _Copier:
             return copy.copy(value) if isinstance(value, bytearray | array) else value
         rows = library.copy(value)
         if getattr(getattr(rows, "dtype", None), "kind", "") == "O" and rows.ndim:  # ragged
-            for place, each in enumerate(rows.flat):
-                rows[_index(place, rows.shape)] = self.copied(each, True, depth)
+            for index, each in zip(product(*map(range, rows.shape)), rows.flat, strict=True):
+                rows[index] = self.copied(each, True, depth)
         return rows
 
     def _copy_of_record(self, value: Any, is_item: bool, depth: int) -> Any:
@@ -111,15 +116,7 @@ class _Copier:
         return value
 
 
-def _index(place: int, shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(place // math.prod(shape[n + 1 :]) % length for n, length in enumerate(shape))
-
-
 def is_square(result: Any, length: int) -> bool:
     """Whether some part has this length twice over, so that either could run over the items."""
-    firsts = (leaf[0] for _, leaf in leaves(result) if _has_length(leaf, length))
-    return length > 1 and any(_has_length(first, length) for first in firsts)
-
-
-def _has_length(value: Any, length: int) -> bool:
-    return (isinstance(value, list) or is_array(value)) and len(value) == length > 0
+    firsts = (leaf[0] for _, leaf in leaves(result) if has_rows(leaf) and len(leaf) == length)
+    return length > 1 and any(has_rows(first) and len(first) == length for first in firsts)
