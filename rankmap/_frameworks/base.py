@@ -101,7 +101,7 @@ class Framework(ArrayLibrary):
 
     def cached(self, ordinal: int) -> int:
         """Bytes that the pool holds unused. Call it only on a device that may be open."""
-        return 0
+        return self.usage(ordinal).cached
 
     def usage(self, ordinal: int) -> Usage:
         """Call it only on a device that may be open."""
@@ -133,8 +133,6 @@ class Framework(ArrayLibrary):
 
     def empty_cache(self) -> None:
         """Give back what the pools hold unused, without opening a device."""
-        return
 
     def synchronize(self) -> None:
         """Wait for the devices whose vendor can't. This raises if a fault has broken one."""
-        return

@@ -56,15 +56,11 @@ class Adapter(Framework):
         with self._module.cuda.Device(ordinal):
             return action(pool)
 
-    def cached(self, ordinal: int) -> int:
-        return self.usage(ordinal).cached
-
     def usage(self, ordinal: int) -> Usage:
         def read(pool: Any) -> Usage:
             held, limit = int(pool.total_bytes()), int(pool.get_limit())
-            return Usage(
-                held, int(pool.free_bytes()), None, max(0, limit - held) if limit else None
-            )
+            under_cap = max(0, limit - held) if limit else None
+            return Usage(held, int(pool.free_bytes()), None, under_cap)
 
         current, vendor = self._module.cuda.runtime.getDevice(), _vendors.of(self.kind())
         if current != ordinal and not vendor.may_be_open(current):

@@ -104,7 +104,8 @@ class Adapter(Framework):
     def keep_to(self, ordinals: Sequence[int], is_needed: bool, undo: ExitStack) -> str:
         if self.kind() == "cpu":
             return ""
-        (name, now), wanted = self._option(), ",".join(map(str, ordinals))
+        name, now = self._option()
+        wanted = ",".join(map(str, ordinals))
         if self._users(name, now) != "all":
             return self._clash_with_its_cluster(now, ordinals)
         if now == "all" and not is_needed:
@@ -153,14 +154,11 @@ class Adapter(Framework):
     @staticmethod
     def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
         name, fraction = next(filter(env.get, _FRACTIONS), _FRACTIONS[0]), fraction_of(limits)
-        is_lower = (own := env.get(name, "")) and number_in(name, own, own) <= fraction
-        if is_lower:
+        own = env.get(name, "")
+        if own and number_in(name, own, own) <= fraction:
             return {name: own}
         # Taking the whole share at once would leave cuBLAS and cuDNN no room beside the pool.
         return {name: f"{fraction:.6f}", _PREALLOCATE: env.get(_PREALLOCATE) or "false"}
-
-    def cached(self, ordinal: int) -> int:
-        return self.usage(ordinal).cached
 
     def usage(self, ordinal: int) -> Usage:
         device = self.gpus(self.kind()).get(ordinal) if self._has_started() else None

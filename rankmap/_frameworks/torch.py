@@ -12,6 +12,12 @@ from rankmap import _vendors
 from rankmap._core import files
 from rankmap._frameworks.base import Framework, Limit, Usage, fraction_of, number_in
 
+_KEY = "per_process_memory_fraction"
+_ENTRY = re.compile(rf"{_KEY}\s*:\s*([^,]*)")
+_FIRST_RELEASE = (2, 10)  # earlier ones, and other GPUs' builds, refuse a key that they don't know
+# torch reads only one of these, and which one depends on its build and release.
+_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"
+
 
 class Adapter(Framework):
     name = "torch"
@@ -107,27 +113,16 @@ class Adapter(Framework):
 
     @staticmethod
     def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
-        return _exported(limits, env, program)
-
-
-_KEY = "per_process_memory_fraction"
-_ENTRY = re.compile(rf"{_KEY}\s*:\s*([^,]*)")
-_FIRST_RELEASE = (2, 10)  # earlier ones, and other GPUs' builds, refuse a key that they don't know
-# torch reads only one of these, and which one depends on its build and release.
-_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"
-
-
-def _exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
-    """torch's cap in the environment, for a program that has yet to import it."""
-    if not _knows_the_key(_version_file(env, program)):
-        return {}
-    names = [name for name in _VARIABLES if name in env]
-    if _VARIABLES[1] not in env:  # which every build reads first
-        names.append(_VARIABLES[0])
-    return {name: _capped(name, env.get(name, ""), fraction_of(limits)) for name in names}
+        if not _knows_the_key(_version_file(env, program)):
+            return {}
+        names = [name for name in _VARIABLES if name in env]
+        if _VARIABLES[1] not in env:  # which every build reads first
+            names.append(_VARIABLES[0])
+        return {name: _capped(name, env.get(name, ""), fraction_of(limits)) for name in names}
 
 
 def _capped(name: str, value: str, fraction: float) -> str:
+    """A variable's value with the cap in it. A lower one that is there already stays."""
     ours = f"{_KEY}:{fraction:.6f}"
     if not _ENTRY.search(value):
         return ",".join(filter(None, [value.rstrip(", "), ours]))
