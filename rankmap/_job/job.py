@@ -82,8 +82,9 @@ class Job:
     def launchers_size(self) -> int:
         """The size of the job that `launchers_rank` is in, which may have one process here."""
         launcher = self.launcher()
-        size = launcher and launcher_table.plain_number(self.variables(), launcher.job_size)
-        return size or self.locate().job_size
+        if launcher and (size := launcher_table.plain_number(self.variables(), launcher.job_size)):
+            return size
+        return self.locate().job_size
 
     def place(self) -> tuple[int, int]:
         """This process's rank in the whole job, and the job's size, as well as is known unasked."""

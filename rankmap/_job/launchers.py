@@ -1,7 +1,7 @@
 """A rank's place on its node, from the evidence. docs/binding.md gives the rules in words.
 
 Launchers nest in either order, and their variables are inherited or exported by hand, so every set
-that is present is weighed.
+that is present is weighed. A "set" here is one launcher's variables, read into an `Evidence`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -42,24 +42,24 @@ def locate(
     needs_mpi: bool = False,
 ) -> Launch:
     """Find this rank's place. `needs_mpi` says that the caller passed an MPI communicator."""
-    found, remarks = _read_all(env, world and world.size)
+    sets, remarks = _read_all(env, world and world.size)
     if world and world.size > 1:
-        return _within(world, env, found, remarks, starter)
+        return _within(world, env, sets, remarks, starter)
     mpi_is_running = world is not None and world.is_mpi
-    if mpi_is_running and any(map(_is_a_torch_job, found)):
+    if mpi_is_running and any(map(_is_a_torch_job, sets)):
         # This process is no rank of the MPI job that started its torch launcher.
-        found = [each for each in found if each.launcher.starts != "mpi"]
-    launch, chosen = _weigh(found, starter) if found else (_without_evidence(env, world), None)
+        sets = [each for each in sets if each.launcher.starts != "mpi"]
+    launch, chosen = _weigh(sets, starter) if sets else (_without_evidence(env, world), None)
     if mpi_is_running:
-        _refuse_split_job(env, found, chosen, needs_mpi)
+        _refuse_split_job(env, sets, chosen, needs_mpi)
     _refuse_misfit(env, chosen)
-    return _with_remarks(launch, chosen, found, remarks)
+    return _with_remarks(launch, chosen, sets, remarks)
 
 
 def _within(
     world: World,
     env: Mapping[str, str],
-    found: Sequence[Evidence],
+    sets: Sequence[Evidence],
     remarks: list[str],
     starter: FindStarter,
 ) -> Launch:
@@ -68,11 +68,11 @@ def _within(
     `in_doubt` rests only on which sets are present and on job sizes. All ranks share those, so all
     turn to the transport or none does.
     """
-    fitting = [each for each in found if _may_be_of(each, world)]
-    in_doubt = not any(each.launcher.starts != "torch" or not world.is_mpi for each in fitting)
+    fitting = [each for each in sets if _may_be_of(each, world)]
+    in_doubt = all(world.is_mpi and each.launcher.starts == "torch" for each in fitting)
     ours = [each for each in fitting if None in (each.rank, world.rank) or each.rank == world.rank]
     if not world.is_mpi:  # torch's ranks may be numbered anew, and be only some of a larger job's
-        not_torchs = [each for each in found if each.launcher.starts != "torch"]
+        not_torchs = [each for each in sets if each.launcher.starts != "torch"]
         larger = [each for each in not_torchs if (each.job_size or 0) > world.size]
         if larger and not fitting and not any(each.local_size == 1 for each in larger):
             return locate(env, None, starter)
@@ -91,30 +91,33 @@ def _within(
 
 def _read_all(env: Mapping[str, str], world_size: int | None) -> tuple[list[Evidence], list[str]]:
     """A set that can't be read is an error, unless it is a copy or another set comes before it."""
-    found, errors = [], []
+    sets, errors = [], []
     for launcher in launcher_table.present(env):
         try:
-            found.append(launcher_table.read(launcher, env, world_size))
+            sets.append(launcher_table.read(launcher, env, world_size))
         except LauncherError as error:
-            if not found and not launcher.is_copied:
+            if not sets and not launcher.is_copied:
                 raise
             errors.append(error)
-    if errors and not found:
+    if errors and not sets:
         raise errors[0]
-    return found, [str(error).partition("\n")[0] for error in errors]
+    return sets, [str(error).partition("\n")[0] for error in errors]
 
 
-def _is_a_torch_job(one: Evidence) -> bool:
-    return one.launcher.starts == "torch" and not one.launcher.is_copied and one.local_size > 1
+def _is_a_torch_job(evidence: Evidence) -> bool:
+    launcher = evidence.launcher
+    return launcher.starts == "torch" and not launcher.is_copied and evidence.local_size > 1
 
 
-def _may_be_of(one: Evidence, world: World) -> bool:
-    return one.job_size == world.size or (one.job_size is None and one.launcher.size_optional)
+def _may_be_of(evidence: Evidence, world: World) -> bool:
+    if evidence.job_size is None:
+        return evidence.launcher.size_optional
+    return evidence.job_size == world.size
 
 
-def _weigh(found: Sequence[Evidence], starter: FindStarter) -> tuple[Launch, Evidence | None]:
+def _weigh(sets: Sequence[Evidence], starter: FindStarter) -> tuple[Launch, Evidence | None]:
     """The place that several sets come to, and the set that gave it. They may leave it unknown."""
-    rivals = [each for each in found if not any(_repeats(each, other) for other in found)]
+    rivals = _without_copies(sets)
     # A launcher that put one process on this node tells none apart, whether it is inner or outer.
     rivals = [each for each in rivals if each.local_size > 1] or rivals
     if len({(each.local_rank, each.local_size) for each in rivals}) > 1:
@@ -127,7 +130,7 @@ def _weigh(found: Sequence[Evidence], starter: FindStarter) -> tuple[Launch, Evi
     # A set with no local size takes it from one that speaks of the same job.
     sized = [
         each
-        for each in found
+        for each in sets
         if each.exact
         and each.local_rank == first.local_rank
         and (each in rivals or each.job_size == first.job_size)
@@ -139,23 +142,25 @@ def _weigh(found: Sequence[Evidence], starter: FindStarter) -> tuple[Launch, Evi
     return Launch(first.local_rank, size, exact, max(job_size, size), source), first
 
 
-def _is_second_hand(one: Evidence) -> bool:
+def _is_second_hand(evidence: Evidence) -> bool:
     """Whether a script may have exported the set: a torch launcher's, or a part of another's."""
-    return one.launcher.is_copied or (one.job_size is None and not one.exact)
+    return evidence.launcher.is_copied or (evidence.job_size is None and not evidence.exact)
 
 
-def _repeats(one: Evidence, other: Evidence) -> bool:
+def _is_copy_of(evidence: Evidence, other: Evidence) -> bool:
     """Whether a set was copied from another: in each rank, or once for all, which gives them 0."""
+    if not _is_second_hand(evidence) or _is_second_hand(other):
+        return False
     # A script may also copy the job's rank, which matters only where a node has several.
     copies = (0, other.local_rank, other.rank if other.local_size > 1 else 0)
-    has_more_here = one.exact and other.exact and other.local_size == 1 < one.local_size
-    return (
-        _is_second_hand(one)
-        and not has_more_here
-        and not _is_second_hand(other)
-        and (one.job_size == other.job_size or (one.job_size is None and other.local_size > 1))
-        and one.local_rank in copies
-    )
+    has_more_here = evidence.exact and other.exact and other.local_size == 1 < evidence.local_size
+    may_be_part = evidence.job_size is None and other.local_size > 1
+    is_same_job = evidence.job_size == other.job_size or may_be_part
+    return is_same_job and not has_more_here and evidence.local_rank in copies
+
+
+def _without_copies(sets: Sequence[Evidence]) -> list[Evidence]:
+    return [each for each in sets if not any(_is_copy_of(each, other) for other in sets)]
 
 
 def _innermost(rivals: Sequence[Evidence], starter: Starter | None) -> list[Evidence]:
@@ -163,10 +168,11 @@ def _innermost(rivals: Sequence[Evidence], starter: Starter | None) -> list[Evid
     if starter is None:
         return []
 
-    def came_later(each: Evidence) -> bool:
+    def came_later(rival: Evidence) -> bool:
+        if rival.launcher not in launcher_table.present(starter.env):
+            return True
         try:
-            handed_down = each.launcher in launcher_table.present(starter.env)
-            return not handed_down or launcher_table.read(each.launcher, starter.env, None) != each
+            return launcher_table.read(rival.launcher, starter.env, None) != rival
         except LauncherError:
             return True
 
@@ -179,29 +185,28 @@ def _without_evidence(env: Mapping[str, str], world: World | None) -> Launch:
     size = world.size if world else launcher_table.number(env, "PMI_SIZE", least=1)
     if size is None and (SRUN.local_rank not in env or "PMIX_RANK" in env):  # not a batch script
         size = launcher_table.number(env, "WORLD_SIZE", least=1)
-    return _ALONE if size == 1 or (size is None and "PMIX_RANK" not in env) else _unknown(size or 1)
+    is_alone = size == 1 or (size is None and "PMIX_RANK" not in env)
+    return _ALONE if is_alone else _unknown(size or 1)
 
 
 def _unknown(job_size: int) -> Launch:
     return Launch(None, job_size, False, job_size, "no known launcher")
 
 
-def _who(one: Evidence) -> str:
-    return f"{one.launcher.local_rank} ({one.launcher.name})"
+def _who(evidence: Evidence) -> str:
+    return f"{evidence.launcher.local_rank} ({evidence.launcher.name})"
 
 
 def _with_remarks(
-    launch: Launch, chosen: Evidence | None, found: Sequence[Evidence], remarks: list[str]
+    launch: Launch, chosen: Evidence | None, sets: Sequence[Evidence], remarks: list[str]
 ) -> Launch:
     """Name the sets that speak of this very job, and give another local rank."""
-    if launch.local_rank is not None:
-        remarks += (
-            f"{_who(each)} gives another local rank than "
-            f"{_who(chosen) if chosen else launch.source}, which is used."
-            for each in found
-            if each.local_rank != launch.local_rank and each.job_size in (None, launch.job_size)
-            if each.local_size > 1 or _is_second_hand(each) or not chosen
-        )
+    used = _who(chosen) if chosen else launch.source
+    for other in sets:
+        is_this_jobs = other.job_size in (None, launch.job_size)
+        is_telling = other.local_size > 1 or _is_second_hand(other) or not chosen
+        if is_this_jobs and is_telling and launch.local_rank not in (None, other.local_rank):
+            remarks.append(f"{_who(other)} gives another local rank than {used}, which is used.")
     return launch._replace(disagreement=" ".join(remarks)) if remarks else launch
 
 
@@ -216,18 +221,17 @@ def _refuse_misfit(env: Mapping[str, str], chosen: Evidence | None) -> None:
 
 
 def _refuse_split_job(
-    env: Mapping[str, str], found: Sequence[Evidence], chosen: Evidence | None, needs_mpi: bool
+    env: Mapping[str, str], sets: Sequence[Evidence], chosen: Evidence | None, needs_mpi: bool
 ) -> None:
     """COMM_WORLD has one rank. Refuse that if the launcher meant to start an MPI job of more."""
     name, fix = "The launcher", OWN_MPIRUN
-    sizes: tuple[str, ...] = () if found else ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+    sizes: tuple[str, ...] = () if sets else ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
     if chosen:
         launcher = chosen.launcher
-        torchs = [each.launcher for each in found if each.launcher.starts == "torch"]
-        is_meant = launcher.starts == "mpi" or (
-            needs_mpi and launcher.starts == "any" and not torchs
-        )
-        of_one = any(each.job_size == 1 and each.launcher.starts == "mpi" for each in found)
+        torchs = [each.launcher for each in sets if each.launcher.starts == "torch"]
+        may_be_mpi = needs_mpi and launcher.starts == "any" and not torchs
+        is_meant = launcher.starts == "mpi" or may_be_mpi
+        of_one = any(each.job_size == 1 and each.launcher.starts == "mpi" for each in sets)
         if is_meant and not of_one and all(each.is_copied for each in torchs):
             name, fix = launcher.name, launcher.advice
             sizes = launcher.job_size, *launcher.local_size
@@ -255,20 +259,22 @@ def local_rank_of(launch: Launch) -> int:
 def likeliest(env: Mapping[str, str], starter: FindStarter) -> Launcher | None:
     """The launcher that started this process, as well as can be told. It never raises."""
     try:
-        found = _read_all(env, None)[0]
+        sets = _read_all(env, None)[0]
     except LauncherError:
-        found = []
+        sets = []
     # What started it matters here, even if that put only one process on the node.
-    first_hand = [each for each in found if not any(_repeats(each, c) for c in found)]
+    first_hand = _without_copies(sets)
     inner = _innermost(first_hand, starter()) if len(first_hand) > 1 else []
-    chosen = _weigh(inner or found, starter)[1] if found else None
+    chosen = _weigh(inner or sets, starter)[1] if sets else None
     return chosen.launcher if chosen else next(iter(launcher_table.present(env)), None)
 
 
 def job_rank(env: Mapping[str, str], launcher: Launcher | None) -> int:
     """The rank in the whole job as the launcher counts it, for use where MPI can't say."""
-    names = launcher.rank if launcher else "", "PMI_RANK", "PMI_ID", "PMIX_RANK"
-    for name in (*names, launcher.local_rank if launcher else ""):
+    names = ["PMI_RANK", "PMI_ID", "PMIX_RANK"]
+    if launcher:
+        names = [launcher.rank, *names, launcher.local_rank]
+    for name in names:
         if (rank := launcher_table.plain_number(env, name)) is not None:
             return rank
     return 0

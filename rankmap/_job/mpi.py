@@ -5,7 +5,6 @@ import threading
 from array import array
 from collections.abc import Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 from rankmap._core.errors import LauncherError, RankFailedError
@@ -42,6 +41,7 @@ class MpiTransport(Transport):
         return sorted(rank for rank in ranks if rank != self._mpi.UNDEFINED)
 
     def enter(self, wait: Wait) -> World | None:
+        """At the first call, make the private communicators, for all ranks and for this node's."""
         if self._all is not None:
             return None
         # Split blocks, so first see that every rank has come, and then that none has left since.
@@ -56,14 +56,12 @@ class MpiTransport(Transport):
         # Unlike Dup, Split doesn't run the copy callbacks of the user's own attributes.
         self._all = self._comm.Split(0, self.rank)
         self._node = self._all.Split_type(self._mpi.COMM_TYPE_SHARED, self.rank)
-        self._node_size = self._node.Get_size()
         if not self.spans_world:
             return None
         here, world = self._world_ranks(self._node), self._mpi.COMM_WORLD
         rank, size = world.Get_rank(), world.Get_size()
-        return World(
-            size, rank, True, Launch(here.index(rank), len(here), True, size, "Split_type")
-        )
+        seen = Launch(here.index(rank), len(here), True, size, "Split_type")
+        return World(size, rank, True, seen)
 
     def _ask_who_left(self, answer: "array[int]") -> Any:
         return self._comm.Iallreduce(self._mpi.IN_PLACE, answer, self._mpi.MIN)
@@ -77,9 +75,8 @@ class MpiTransport(Transport):
             raise
 
     def vote(self, ballot: "array[int]", message: Message | None, wait: Wait) -> Sequence[int]:
-        self._finish(
-            [self._all.Iallreduce(self._mpi.IN_PLACE, ballot, self._mpi.MIN)], wait, ballot
-        )
+        request = self._all.Iallreduce(self._mpi.IN_PLACE, ballot, self._mpi.MIN)
+        self._finish([request], wait, ballot)
         return ballot
 
     def deliver(self, message: Message, width: int, wait: Wait) -> list[bytes]:
@@ -87,7 +84,7 @@ class MpiTransport(Transport):
         if pattern in ("minimum", "reduce"):
             operations = [self._mpi.MIN, self._mpi.SUM] if pattern == "reduce" else [self._mpi.MIN]
             results = [array("q", data) for _ in operations]
-            requests = map(self._all.Iallreduce, repeat(self._mpi.IN_PLACE), results, operations)
+            requests = map(partial(self._all.Iallreduce, self._mpi.IN_PLACE), results, operations)
             self._finish(list(requests), wait, results)
             return [numbers.tobytes() for numbers in results]
         mine = array("B", data)
@@ -95,7 +92,7 @@ class MpiTransport(Transport):
             self._finish([self._all.Ibcast(mine, message.root)], wait, mine)
             return [mine.tobytes()]
         if pattern == "node":
-            rows = mine * self._node_size
+            rows = mine * self._node.Get_size()
             self._finish([self._node.Iallgather(mine, rows)], wait, mine, rows)
         else:
             rows = mine * (0 if self.rank else self.size)
@@ -133,13 +130,12 @@ class MpiTeams:
         self._unfinished: list[object] = []  # a collective can't be cancelled, so its buffers stay
 
     def team_of(self, comm: Any) -> Team:
+        """The team that is kept on `comm`, which is made at the first call. It sends no message."""
         mpi = sys.modules["mpi4py.MPI"]
         if not is_running(mpi):
-            state = (
-                "MPI_Finalize has been called"
-                if mpi.Is_finalized()
-                else "MPI_Init hasn't been called"
-            )
+            state = "MPI_Init hasn't been called"
+            if mpi.Is_finalized():
+                state = "MPI_Finalize has been called"
             raise LauncherError(
                 f"comm can't be used, because {state}.\nPass comm=None to go by the launcher's "
                 "variables."

@@ -25,6 +25,9 @@ from rankmap._job.launchers import World
 from rankmap._job.team import Message, Transport, Wait
 from rankmap._job.waiting import GRACE_SECONDS
 
+Part = tuple[list[int], str, Message | None]  # a rank's ballot, its node and its message
+Answer = tuple[list[int], list[bytes]]  # the vote's outcome, and what the message brings
+
 _NOTHING = b"-"
 _LONGEST_WAIT = 1800.0  # torch's own default. A store can't tell that another node's rank has died
 
@@ -32,12 +35,6 @@ _LONGEST_WAIT = 1800.0  # torch's own default. A store can't tell that another n
 def _peek(store: Any, key: str) -> bytes:
     """A value, or _NOTHING. Unlike `get` this never blocks, and takes one round trip."""
     return bytes(store.compare_set(key, _NOTHING, _NOTHING))
-
-
-def _this_node() -> str:
-    # Separate hosts may all be "localhost".
-    boot = files.read("/proc/sys/kernel/random/boot_id")
-    return f"{node_name()} {boot}"
 
 
 class StoreTransport(Transport):
@@ -51,7 +48,8 @@ class StoreTransport(Transport):
         self._prefixed = sys.modules["torch.distributed"].PrefixStore
         self._lobby = self._prefixed("rankmap", store)
         self._store: Any = None
-        self._node = _this_node()
+        boot = files.read("/proc/sys/kernel/random/boot_id")
+        self._node = f"{node_name()} {boot}"  # separate hosts may all be "localhost"
         self._neighbours: dict[int, psutil.Process] = {}
         self._steps = self._calls = 0
         self._delivery: list[bytes] = []
@@ -107,6 +105,7 @@ class StoreTransport(Transport):
         return name
 
     def vote(self, ballot: "array[int]", message: Message | None, wait: Wait) -> Sequence[int]:
+        """Post this rank's part. The last rank to do so answers all, and the others wait for it."""
         store, key = self._store, f"answer/{self.rank}"
         self._steps += 1
         label = b"%d:" % self._steps
@@ -171,17 +170,13 @@ class StoreTransport(Transport):
         return ""
 
 
-Part = tuple[list[int], str, Message | None]  # a rank's ballot, its node and its message
-Answer = tuple[list[int], list[bytes]]  # the vote's outcome, and what the message brings
-
-
 def _answers(parts: Sequence[Part]) -> list[Answer]:
     """Work out a whole step from every rank's part in it."""
     ballots, nodes, messages = zip(*parts, strict=True)
     outcome = list(map(min, zip(*ballots, strict=True)))
     if None in messages or len({message.pattern for message in messages}) > 1:
         return [(outcome, [])] * len(parts)
-    pattern, _, root = messages[0]
+    pattern, root = messages[0].pattern, messages[0].root
     data = [message.data for message in messages]
     if pattern == "node":
         by_node = defaultdict(list)

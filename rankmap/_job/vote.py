@@ -148,7 +148,8 @@ class VotingTeam(Team):
 
     def _send_object(self, pattern: Pattern, item: object, root: int = 0) -> list[Any]:
         # Pickled before the vote, since an item that can't be must fail before the message.
-        return list(map(pickle.loads, self._step(Message(pattern, pickle.dumps(item), root))))
+        message = Message(pattern, pickle.dumps(item), root)
+        return [pickle.loads(data) for data in self._step(message)]
 
     def barrier(self) -> None:
         self._step(None)
