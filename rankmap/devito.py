@@ -145,11 +145,7 @@ def _replacements(devito: SimpleNamespace) -> list[tuple[type, str, object]]:
             try:
                 given["deviceid"] = _own_deviceid(devito, devito.ArgumentsMap({}, None, op))
             except RankmapError as error:
-                _end_the_job_if_uncaught(error)
-                # Preparing exchanges halos, for which the other ranks are waiting.
-                comm = devito.prepare(op, **{**given, "autotune": "off"}).comm
-                if _is_running.get() and comm and comm.Get_size() > 1:
-                    _end_the_job(error)  # they are in the generated code, whoever catches this
+                _free_the_other_ranks(devito, op, given, error)
                 raise
         arguments = devito.prepare(op, *positional, **given)
         arguments._rankmap_chose = given["deviceid"] if chooses else _NO_CHOICE
@@ -210,6 +206,7 @@ def _is_ours_to_choose(devito: SimpleNamespace, op: Any, given: dict[str, Any]) 
 
 
 def _own_deviceid(devito: SimpleNamespace, arguments: Any) -> int:
+    """The number by which the generated code knows this rank's GPU."""
     # The generated code takes a real GPU, which a simulated one's number must not choose.
     state = PROCESS.real if _is_running.get() else PROCESS.state()
     machine, launch = state.machine, state.job.locate()
@@ -273,6 +270,9 @@ def _suitable_gpu(devito: SimpleNamespace, arguments: Any, mine: Assignment) -> 
     )
 
 
+# When a rank has no GPU, and the others wait for it.
+
+
 class _Ending:
     """An excepthook. Ranks that are inside the generated code would wait for this one for ever."""
 
@@ -290,17 +290,21 @@ class _Ending:
             ending.end_the_job(1, None, world)
 
 
-def _end_the_job(error: RankmapError) -> None:
-    ending.flush()
-    ending.print_whole("".join(traceback.format_exception(error)))
-    ending.end_the_job(1, None, ending.running_mpi())
-
-
-def _end_the_job_if_uncaught(error: RankmapError) -> None:
+def _free_the_other_ranks(
+    devito: SimpleNamespace, op: Any, given: dict[str, Any], error: RankmapError
+) -> None:
+    """This rank has no GPU for `op`. End the job if `error` goes uncaught, or now if need be."""
     if ending.running_mpi():
         hook = sys.excepthook if isinstance(sys.excepthook, _Ending) else _Ending()
         hook.errors.add(error)
         sys.excepthook = hook
+    # Preparing exchanges halos, for which the other ranks are waiting.
+    comm = devito.prepare(op, **{**given, "autotune": "off"}).comm
+    if _is_running.get() and comm and comm.Get_size() > 1:
+        # They are in the generated code, whoever catches the error.
+        ending.flush()
+        ending.print_whole("".join(traceback.format_exception(error)))
+        ending.end_the_job(1, None, ending.running_mpi())
 
 
 # Messages. They go only over a Grid's communicator, and only where Devito has a collective on it.
