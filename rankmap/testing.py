@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 
-from rankmap._core.arguments import byte_count
+from rankmap._core.errors import byte_count
 from rankmap._core.text import count
-from rankmap._node.simulated_allocator import AllocatingMachine
+from rankmap._node.recorded import AllocatingMachine
 from rankmap._placement.own import own_assignment
 from rankmap._placement.process import PROCESS, State, load
 

@@ -11,8 +11,7 @@ import rankmap
 PACKAGE = os.path.dirname(rankmap.__file__)
 # These stand for the transport, and no job outlives a fault there. Signals don't spare them.
 VOTES = {
-    f"{PACKAGE}/_job/{name}.py"
-    for name in ("teams", "team", "vote", "mpi", "store", "waiting", "signals")
+    f"{PACKAGE}/_job/{name}.py" for name in ("teams", "team", "vote", "mpi", "store", "signals")
 }
 
 

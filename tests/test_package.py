@@ -77,9 +77,9 @@ LAYERS = [
 ]
 # These decide from records alone, so their tests are tables.
 PURE = """
-    _core/arguments _core/errors _core/fields _core/records
+    _core/errors _core/fields _core/records
     _node/slurm _job/launcher_table _job/launchers _memory/ledger _memory/shares
-    _placement/dealing _placement/freest _placement/narrowing _placement/nearness
+    _placement/dealing _placement/freest _placement/nearness
     _placement/plan _placement/policies _placement/requests _placement/whole_node
     _cli/findings _cli/reports models/_footprint models/_packing
 """
@@ -169,7 +169,7 @@ def test_a_pure_rule_imports_nothing_that_does_io(name):
 
 def test_only_an_extra_or_a_heavy_library_is_imported_inside_a_function():
     heavy = "torch mpi4py tqdm rankmap.models._trace rankmap._pytest_plugin.run"
-    heavy += " rankmap._cli.check_report rankmap._cli.report_text"  # rich
+    heavy += " rankmap._cli.check_report"  # rich
     heavy += " rankmap._cli.drawing rankmap._cli.report_plot"  # matplotlib
     functions = (n for t in SOURCE.values() for n in ast.walk(t) if isinstance(n, ast.FunctionDef))
     names = {name for function in functions for name, _ in imports_of(function)}

@@ -13,8 +13,7 @@ from rankmap._batching.inputs import Arrays, Slice, Stream
 from rankmap._batching.join import Results
 from rankmap._batching.oom import is_oom
 from rankmap._batching.retry import Bracket
-from rankmap._core.arguments import whole_number
-from rankmap._core.errors import DoesNotFitError, describe_error, public
+from rankmap._core.errors import DoesNotFitError, describe_error, public, whole_number
 
 # Calls between two looks at whether memory has returned. Over 100, so under 1% of calls fail.
 _PATIENCE = 128

@@ -7,8 +7,7 @@ from contextlib import ExitStack
 from rankmap import _frameworks
 from rankmap._batching import retry
 from rankmap._batching.retry import Bracket, Caps
-from rankmap._core.arguments import byte_count, whole_number
-from rankmap._core.errors import DoesNotFitError, describe_error
+from rankmap._core.errors import DoesNotFitError, byte_count, describe_error, whole_number
 from rankmap._core.text import host_name
 from rankmap._core.text import size as in_units
 from rankmap._job.signals import collective, let_through

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, SupportsIndex
 
-from rankmap._core.arguments import whole_number
-from rankmap._core.errors import public
+from rankmap._core.errors import public, whole_number
 from rankmap._core.records import MOST_BYTES
 from rankmap._job.signals import collective
 from rankmap._job.team import Team

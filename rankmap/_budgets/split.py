@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from rankmap._core.arguments import byte_count, whole_number
-from rankmap._core.errors import DoesNotFitError
+from rankmap._core.errors import DoesNotFitError, byte_count, whole_number
 from rankmap._core.text import host_name, size
 from rankmap._job.signals import collective
 from rankmap._job.teams import Comm

@@ -10,11 +10,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 
-from rankmap._cli import survey
-from rankmap._cli.arguments import Parser, check_picture, complain, gpu_count
-from rankmap._cli.driver_timeout import GuardedMachine
+from rankmap._cli import Parser, check_picture, complain, gpu_count, survey
 from rankmap._cli.findings import Finding, find
-from rankmap._cli.meeting import Meeting, meet
+from rankmap._cli.meeting import GuardedMachine, Meeting, meet
 from rankmap._cli.reports import RankReport, by_node, with_ports
 from rankmap._core.errors import LauncherError, RankmapError
 from rankmap._core.text import host_name

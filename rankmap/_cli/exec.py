@@ -11,10 +11,9 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from rankmap import _frameworks
-from rankmap._cli.arguments import Parser, complain, gpu_count
+from rankmap._cli import Parser, complain, gpu_count
 from rankmap._core import processes
-from rankmap._core.arguments import byte_count, seconds
-from rankmap._core.errors import RankmapError
+from rankmap._core.errors import RankmapError, byte_count, seconds
 from rankmap._core.records import Assignment
 from rankmap._core.text import plain, ranges
 from rankmap._memory.ledger import WRAPPER
@@ -27,7 +26,7 @@ from rankmap._placement.planning import Claiming, own_part
 from rankmap._placement.process import PROCESS
 from rankmap._placement.requests import Request
 from rankmap._placement.sharers import shares_of
-from rankmap._watch import log, place
+from rankmap._watch import place, watch
 
 _BYTES = "RANKMAP_DEVICE_BYTES"
 
@@ -56,7 +55,7 @@ def main(argv: list[str]) -> int:
         return complain("exec", "interrupted", 130)
 
     if options.log is not None:
-        log.Log(options.log, place.look(state, mine), state, is_wrapper=True)
+        watch.Log(options.log, place.look(state, mine), state, is_wrapper=True)
     # Python sets LC_CTYPE in its own environment where the locale is C.
     env = processes.environment() or dict(os.environ)
     update(env, settings)

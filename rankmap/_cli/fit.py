@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from rankmap import _vendors, testing
-from rankmap._cli.arguments import Parser, complain
+from rankmap._cli import Parser, complain
 from rankmap._cli.output import Screen, short_name
 from rankmap._core.errors import DoesNotFitError, RankmapError
 from rankmap._core.text import size

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rankmap._cli.arguments import Parser, check_picture, complain
+from rankmap._cli import Parser, check_picture, complain
 from rankmap._cli.output import Screen
 from rankmap._core.text import count, duration, numbered, ranges, size
 from rankmap._watch import logfile, summary

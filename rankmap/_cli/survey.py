@@ -14,7 +14,7 @@ from typing import cast
 
 from rankmap import _frameworks, _vendors
 from rankmap._budgets.budget import nbytes_avail_mapper
-from rankmap._cli.driver_timeout import SECONDS, or_else_exit
+from rankmap._cli.meeting import SECONDS, or_else_exit
 from rankmap._cli.reports import GpuReport, RankReport, with_ports
 from rankmap._core.errors import LauncherError, MemoryQueryError, RankFailedError, RankmapError
 from rankmap._core.records import NO_GPUS, Assignment, Cores, Gpu, Launch, Topology, VisibleGpus

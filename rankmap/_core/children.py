@@ -59,8 +59,8 @@ class Child:
         """Start the child. With no `env` it gets this process's environment."""
         if not can_start():
             raise ChildError("this program has no Python to start a child process")
-        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-        path.append(os.path.abspath(f"{__file__}/../../.."))  # an editable install isn't on it
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        path.append(os.path.normpath(f"{__file__}/../../.."))  # an editable install isn't on it
         words = main.__module__, main.__name__, "detached" if detached else "attached"
         try:
             ends = (files.above_the_streams(end.detach()) for end in socket.socketpair())

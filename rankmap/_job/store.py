@@ -23,7 +23,7 @@ from rankmap._core.records import Launch
 from rankmap._core.text import host_name, node_name
 from rankmap._job.launchers import World
 from rankmap._job.team import Message, Transport, Wait
-from rankmap._job.waiting import GRACE_SECONDS
+from rankmap._job.vote import GRACE_SECONDS
 
 Part = tuple[list[int], str, Message | None]  # a rank's ballot, its node and its message
 Answer = tuple[list[int], list[bytes]]  # the vote's outcome, and what the message brings

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from rankmap._core.errors import LauncherError, RankFailedError
 from rankmap._core.text import host_name
-from rankmap._job import waiting
+from rankmap._job import vote
 from rankmap._job.job import Job
 from rankmap._job.mpi import MpiTeams
 from rankmap._job.store import StoreTransport
@@ -79,7 +79,7 @@ class Teams:
         if launch.job_size == 1 and launch.exact:
             store, rank, size = dist.HashStore(), 0, 1
         elif has_meeting_place():
-            store, rank, size = self._rendezvous(dist, call, min(longest_wait, waiting.timeout()))
+            store, rank, size = self._rendezvous(dist, call, min(longest_wait, vote.timeout()))
         else:
             raise LauncherError(
                 f"This process is one of {launch.job_size} ranks, but MASTER_ADDR and MASTER_PORT "
@@ -93,7 +93,7 @@ class Teams:
         rank, size = self._job.launchers_rank(), self._job.launchers_size()
         usual = dist.default_pg_timeout
         timeout = timedelta(seconds=min(seconds, usual.total_seconds()))
-        warning = threading.Timer(waiting.WARNING_SECONDS, waiting.warn, (call, rank))
+        warning = threading.Timer(vote.WARNING_SECONDS, vote.warn, (call, rank))
         warning.start()
         try:
             store, rank, size = next(dist.rendezvous("env://", rank, size, timeout=timeout))

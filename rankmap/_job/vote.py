@@ -7,22 +7,92 @@ way out, which meets whichever vote the others reach next. So no rank is left wa
 A rank that can't wait any longer leaves word instead. The ranks are then out of step for good.
 """
 
+import logging
+import math
+import os
 import pickle
 import threading
+import time
 import zlib
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from rankmap._core.errors import RankFailedError, RankmapError, describe_error
-from rankmap._core.text import host_name
-from rankmap._job import signals, waiting
+from rankmap._core.text import host_name, setting
+from rankmap._job import signals
 from rankmap._job.launchers import World
 from rankmap._job.team import Message, Pattern, Team, Transport
-from rankmap._job.waiting import GaveUpError, WaitPolicy
 
+TIMEOUT = "RANKMAP_TIMEOUT"
+WARNING_SECONDS = 60
+GRACE_SECONDS = 5  # how long a rank that has to leave waits to tell the others in good order
+_QUICK_LOOKS = 50
+_BUSY_SECONDS, _LOOKING_SECONDS = 0.002, 0.05
+_CAUSE = (
+    "Some rank has probably not made this call: it took another branch, is slow, or has ended. "
+    "Every rank of comm must make each collective call"
+)
 _T = TypeVar("_T")
 _OUT_OF_STEP = "The ranks of this comm are out of step, so rankmap can't use it again."
+
+
+class GaveUpError(Exception):
+    """This rank leaves in the middle of a step."""
+
+
+def timeout() -> float:
+    value = os.environ.get(TIMEOUT, "").strip()
+    try:
+        seconds = float(value or "inf")
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError(f"{setting(TIMEOUT, value)} is not a number of seconds above 0.")
+    return seconds
+
+
+class WaitPolicy:
+    """How one call waits for a step that needs the other ranks."""
+
+    def __init__(self, call: str, rank: int, who_left: Callable[[], str], limit: float) -> None:
+        self._call, self._rank, self._who_left = call, rank, who_left
+        self.limit = limit
+        self._has_warned = False
+
+    def wait(self, is_done: Callable[[], object]) -> None:
+        """RankFailedError if another rank has left, and GaveUpError if this one should."""
+        for _ in range(_QUICK_LOOKS):
+            if is_done():
+                return
+        start = time.monotonic()
+        while not is_done():
+            waited = time.monotonic() - start
+            if waited < _BUSY_SECONDS:
+                os.sched_yield()
+                continue
+            time.sleep(min(waited / 10, 0.01))
+            if waited > _LOOKING_SECONDS:
+                if (news := self._who_left()) and not is_done():
+                    raise RankFailedError(news)
+                self._consider(waited)
+
+    def _consider(self, waited: float) -> None:
+        interrupted = signals.interrupted_at()
+        if interrupted and min(waited, time.monotonic() - interrupted) > GRACE_SECONDS:
+            raise GaveUpError("was interrupted by a signal")
+        if waited > self.limit:
+            raise GaveUpError(f"waited {self.limit:g} s for the other ranks. {_CAUSE}")
+        if waited > WARNING_SECONDS and not self._has_warned:
+            self._has_warned = True
+            warn(self._call, self._rank)
+
+
+def warn(call: str, rank: int) -> None:
+    logging.getLogger("rankmap").warning(
+        f"rankmap: rank {rank} on {host_name()} has waited {WARNING_SECONDS} s for the other ranks "
+        f"in {call}. {_CAUSE}. To raise instead, set {TIMEOUT} to some seconds."
+    )
 
 
 class VotingTeam(Team):
@@ -58,9 +128,9 @@ class VotingTeam(Team):
     def _begin(self) -> None:
         if self._lost:
             raise RankFailedError(f"{self._lost}\n{_OUT_OF_STEP}")
-        limit = waiting.GRACE_SECONDS if self._briefly else self._transport.longest_wait
+        limit = GRACE_SECONDS if self._briefly else self._transport.longest_wait
         try:
-            limit, self._wrong_setting = min(limit, waiting.timeout()), None
+            limit, self._wrong_setting = min(limit, timeout()), None
         except ValueError as error:
             self._wrong_setting = error
         self._has_ended, self._call_id = False, zlib.crc32(self._name.encode())

@@ -5,8 +5,6 @@ import re
 import threading
 from contextlib import ExitStack, suppress
 
-import psutil
-
 from rankmap._core import files, processes
 from rankmap._core.errors import BindError
 from rankmap._core.records import Core, Cores, Launch, Topology
@@ -149,4 +147,4 @@ def pin(cores: frozenset[int], undo: ExitStack) -> None:
 
 
 def _thread_ids() -> list[int]:
-    return [thread.id for thread in psutil.Process().threads()]
+    return files.numbered_names("/proc/self/task")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from rankmap import _vendors
-from rankmap._core.arguments import byte_count
+from rankmap._core.errors import byte_count
 from rankmap._core.records import MIB, MOST_BYTES, Gpu, GpuStatus, Node, Reading
 from rankmap._node import hwloc, machine_file
 from rankmap._node.recorded import MAX_GPUS, Recording, made_up_uuid

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rankmap._core.arguments import unit_of
+from rankmap._core.errors import unit_of
 from rankmap._core.text import setting
 
-_SIZE = re.compile(r"([0-9]{1,12})([KMGT]?)B?", re.IGNORECASE)  # Slurm itself writes plain MiB
+_SIZE = re.compile(r"([0-9]{1,12})([KMGT]?)B?", re.I | re.ASCII)  # Slurm itself writes plain MiB
 _RUN = r"([0-9]{1,9})(?:\(x[0-9]{1,9}\))?"
 
 

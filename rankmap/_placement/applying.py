@@ -11,7 +11,7 @@ from rankmap._core.text import gpu_on_host, size
 from rankmap._frameworks import Framework, Limit
 from rankmap._memory.reading import Caller, read_ledger
 from rankmap._node.machine import Machine, set_variables
-from rankmap._placement import narrowing
+from rankmap._placement import own
 from rankmap._vendors import TOO_FULL, cannot_bind, taken
 
 
@@ -20,16 +20,16 @@ def isolation(machine: Machine, mine: Assignment, launch: Launch) -> Mapping[str
     if mine.abstains:
         vendors = _vendors.DEFAULT, *machine.possible_vendors()
         hiding = {vendor.labels.mask: vendor.labels.hiding for vendor in vendors}
-        return {**hiding, narrowing.VARIABLE: narrowing.note_for(mine, launch)}
+        return {**hiding, own.NOTE_VARIABLE: own.note_for(mine, launch)}
     if mine.gpu is None:
         return {}
-    mine = narrowing.as_before(mine, launch, machine.env.get(narrowing.VARIABLE))
+    mine = own.before_narrowing(mine, launch, machine.env.get(own.NOTE_VARIABLE))
     mine = _renumbered(machine, mine)
     vendor, daemon = _vendors.of(mine.gpus[0].kind), machine.has_sharing_daemon()
     is_planned = mine.position or mine.sharers or len(mine.gpus) > 1 or mine.is_placed
     return {
         **vendor.isolating(mine.gpus, machine.node(), machine.env, daemon),
-        narrowing.VARIABLE: narrowing.note_for(mine, launch) if is_planned else None,
+        own.NOTE_VARIABLE: own.note_for(mine, launch) if is_planned else None,
     }
 
 

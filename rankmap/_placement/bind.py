@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Literal
 
 from rankmap import _frameworks
-from rankmap._core.arguments import byte_count, seconds, whole_number
+from rankmap._core.errors import byte_count, seconds, whole_number
 from rankmap._core.records import Assignment, GpuCount, Launch
 from rankmap._job.signals import collective
 from rankmap._job.team import Team

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rankmap import _frameworks, _vendors
-from rankmap._core.arguments import whole_number
-from rankmap._core.errors import NoDeviceError, RankmapError, import_extra, public
+from rankmap._core.errors import NoDeviceError, RankmapError, import_extra, public, whole_number
 from rankmap._core.records import Assignment, Gpu, Launch, PolicyPosition
 from rankmap._core.text import count, host_name, node_name, plain
 from rankmap._job.signals import collective

@@ -27,6 +27,7 @@ from rankmap._placement.plan import POLICIES, plan_node
 from rankmap._placement.requests import NodeRequests, Request
 
 _POLL_SECONDS = 0.5
+_MOST_GPUS, _MOST_HOLDERS = 16, 4  # that a refusal lists
 
 
 class Claiming(NamedTuple):
@@ -202,9 +203,6 @@ class _Search:
         return Shortage(self._caller, ledger, self._own.need, gpus, is_hopeless)
 
 
-_MOST_GPUS, _MOST_HOLDERS = 16, 4
-
-
 class Shortage(NamedTuple):
     """A rank has found no room for `need` on `gpus` of its seats in the ledger."""
 
@@ -246,10 +244,8 @@ class Shortage(NamedTuple):
         if seat.gpu is None:
             return f"  The host, which is this rank's device, {room}."
         facts = [seat.obstacle] if seat.obstacle else []
-        if (
-            seat.draws
-            and self.ledger.pools[(limit := self.ledger.tightest(seat)).pool].kind != "gpu"
-        ):
+        limit = self.ledger.tightest(seat) if seat.draws else None
+        if limit and self.ledger.pools[limit.pool].kind != "gpu":
             facts.append(f"{limit.label} limits it")
         facts += self._holders(seat.gpu)
         if causes := "; ".join([*facts, *self.ledger.other_claimants(seat)[:_MOST_HOLDERS]]):

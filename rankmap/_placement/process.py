@@ -19,8 +19,7 @@ from rankmap._memory.reading import Caller
 from rankmap._node import loading
 from rankmap._node.live import LiveMachine
 from rankmap._node.machine import Machine
-from rankmap._node.recorded import RecordedMachine, Recording
-from rankmap._node.simulated_allocator import Block
+from rankmap._node.recorded import Block, RecordedMachine, Recording
 
 SIMULATE = "RANKMAP_SIMULATE"
 

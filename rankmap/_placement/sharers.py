@@ -8,7 +8,7 @@ from rankmap._memory import shares
 from rankmap._memory.ledger import Entry, Ledger, Seat
 from rankmap._memory.reading import Caller, read_ledger
 from rankmap._memory.shares import Shares
-from rankmap._placement import narrowing, policies
+from rankmap._placement import own, policies
 
 
 def shares_of(
@@ -68,14 +68,14 @@ def _on_gpu(
     caller: Caller, mine: Assignment, placed: Sequence[int], inside: int, spans: Sequence[str]
 ) -> int:
     """How many ranks besides those `placed` may be on this rank's GPU, or on those it `spans`."""
-    machine, launch, own = caller.machine, caller.launch, mine.gpus[0].uuid
-    before = narrowing.as_before(mine, launch, machine.env.get(narrowing.VARIABLE))
+    machine, launch, own_uuid = caller.machine, caller.launch, mine.gpus[0].uuid
+    before = own.before_narrowing(mine, launch, machine.env.get(own.NOTE_VARIABLE))
     # A narrowed mask's note names only the rank's own GPUs.
     is_covered = before is mine or set(spans) <= set(before.sharers)
-    if is_covered and launch.local_rank in before.sharers.get(own, ()):
-        lists = (before.sharers.get(uuid, ()) for uuid in {own, *spans})
+    if is_covered and launch.local_rank in before.sharers.get(own_uuid, ()):
+        lists = (before.sharers.get(uuid, ()) for uuid in {own_uuid, *spans})
         return sum(len(set(ranks).difference(placed)) for ranks in lists)
-    others = [uuid for uuid in spans if uuid != own]
+    others = [uuid for uuid in spans if uuid != own_uuid]
     places: list[int | None] = [None] * len(others)
     if others and before.position:
         visible = machine.visible_gpus().gpus

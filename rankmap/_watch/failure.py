@@ -5,13 +5,10 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import psutil
-
 from rankmap import _frameworks
 from rankmap._batching.oom import linked
-from rankmap._core import files, processes
-from rankmap._core.arguments import unit_of
-from rankmap._core.errors import describe_error
+from rankmap._core import processes
+from rankmap._core.errors import describe_error, unit_of
 from rankmap._core.records import MARGIN, Gpu
 from rankmap._core.text import count, host_name, plain, size
 from rankmap._frameworks import Usage
@@ -103,8 +100,8 @@ def diagnose(error: BaseException, state: State, place: Place, peak: int | None)
 
 
 def _on_the_host(machine: Machine, place: Place, asked: int) -> Iterator[tuple[str, str]]:
-    held, limit = psutil.Process().memory_info().rss, machine.tightest_memory(None)
-    peak = files.sizes("/proc/self/status").get("VmHWM", 0)
+    held, limit = processes.own_bytes("VmRSS"), machine.tightest_memory(None)
+    peak = processes.own_bytes("VmHWM")
     yield "held", f"{size(held)} of host memory, and {size(peak)} at its peak"
     yield "its share", size(place.host) if place.host else "unknown"
     yield "the limit", f"{limit.source}, with {size(limit.free)} free of {size(limit.total)}"

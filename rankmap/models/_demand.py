@@ -8,8 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from rankmap._core.arguments import whole_number
-from rankmap._core.errors import describe_error
+from rankmap._core.errors import describe_error, whole_number
 from rankmap._core.text import size
 from rankmap.models import _packing
 from rankmap.models._footprint import Workload

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankmap import _vendors
-from rankmap._core.arguments import whole_number
-from rankmap._core.errors import NoSuchOrdinalError
+from rankmap._core.errors import NoSuchOrdinalError, whole_number
 from rankmap._core.records import Assignment
 from rankmap._core.text import count
 from rankmap._job.signals import collective

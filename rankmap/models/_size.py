@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
-from rankmap._core.arguments import whole_number
+from rankmap._core.errors import whole_number
 from rankmap.models import _headers, _quantised, _source
 from rankmap.models._source import need
 

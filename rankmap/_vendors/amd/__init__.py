@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs
-from rankmap._vendors.amd import hip, kernel, settings
-from rankmap._vendors.amd.settings import CUDA, HIP, ROCR
+from rankmap._vendors.amd import kernel, runtime
+from rankmap._vendors.amd.runtime import CUDA, HIP, ROCR
 from rankmap._vendors.base import BROKEN, TOO_FULL, DriverError, Vendor, cannot_bind
 from rankmap._vendors.masks import Mask
 
@@ -43,7 +43,7 @@ class Amd(Vendor):
         os.register_at_fork(after_in_child=self._masks.clear)
 
     def masks(self, env: Mapping[str, str]) -> list[Mask]:
-        return settings.masks(env)
+        return runtime.masks(env)
 
     def isolating(
         self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str], has_daemon: bool
@@ -56,7 +56,7 @@ class Amd(Vendor):
         return {ROCR: env[ROCR]} if ROCR in env else {}
 
     def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
-        return reported.startswith(settings.rocm_uuid(gpu)[4:].encode())  # HIP gives it as text
+        return reported.startswith(runtime.rocm_uuid(gpu)[4:].encode())  # HIP gives it as text
 
     def survey(self) -> Node | None:
         if not (found := kernel.survey()):
@@ -98,15 +98,15 @@ class Amd(Vendor):
 
     def make_current(self, gpu: Gpu, ordinal: int, undo: ExitStack) -> None:
         try:
-            runtime = hip.Hip()
-            before = runtime.current()
-            self.confirm("HIP", runtime.uuid(ordinal), gpu, ordinal)
+            hip = runtime.Hip()
+            before = hip.current()
+            self.confirm("HIP", hip.uuid(ordinal), gpu, ordinal)
             if not self._masks:
                 self._masks.update({name: os.environ.get(name) for name in (ROCR, HIP, CUDA)})
-            runtime.call("hipSetDevice", ordinal)
-            undo.callback(runtime.call, "hipSetDevice", before)
-            runtime.call("hipFree", None)  # the usual way to open the context now
+            hip.call("hipSetDevice", ordinal)
+            undo.callback(hip.call, "hipSetDevice", before)
+            hip.call("hipFree", None)  # the usual way to open the context now
         except (DriverError, OSError) as error:
-            is_full = getattr(error, "code", 0) == hip.OUT_OF_MEMORY
+            is_full = getattr(error, "code", 0) == runtime.OUT_OF_MEMORY
             raise cannot_bind(gpu, error, *(TOO_FULL if is_full else BROKEN)) from None
         self._opened.add(gpu.uuid)

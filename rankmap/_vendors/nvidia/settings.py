@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from rankmap._core.arguments import unit_of
+from rankmap._core.errors import unit_of
 from rankmap._core.records import Gpu, Node
 from rankmap._vendors.masks import leading_number, numbered_gpu, only_match
 

@@ -1,10 +1,20 @@
-"""How ROCm reads its masks: first ROCr (amd_filter_device.cpp), and then HIP (rocdevice.cpp)."""
+"""ROCm's runtime: how it reads its masks, and the few calls of HIP that `bind` needs.
 
+The masks apply in turn: first ROCr's (amd_filter_device.cpp), and then HIP's (rocdevice.cpp).
+"""
+
+import ctypes
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 from rankmap._core.records import Gpu, Node
+from rankmap._vendors.base import DriverError
 from rankmap._vendors.masks import Mask, c_integer, means_none, numbered_gpu, only_match
 
 ROCR = "ROCR_VISIBLE_DEVICES"
@@ -14,6 +24,16 @@ CUDA = "CUDA_VISIBLE_DEVICES"  # HIP reads this where its own is unset
 _NO_ID = "GPU-XX"  # what ROCm calls a GPU whose id is 0
 # ROCr reads a number with strtol, which must take the whole entry, and cuts it to 32 bits.
 _NUMBER = re.compile(r"[+-]?(0X[0-9A-F]{1,15}|0[0-7]{0,20}|[1-9][0-9]{0,17})")
+OUT_OF_MEMORY = 2
+_NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
+# From hip_runtime_api.h.
+_ARGUMENTS: dict[str, tuple[Any, ...]] = {
+    "hipGetErrorName": (c_int,),
+    "hipGetDevice": (POINTER(c_int),),
+    "hipSetDevice": (c_int,),
+    "hipDeviceGetUuid": (c_char_p, c_int),
+    "hipFree": (c_void_p,),
+}
 
 
 def masks(env: Mapping[str, str]) -> list[Mask]:
@@ -66,3 +86,45 @@ def _pick_as_hip(value: str, _: list[str], order: Sequence[Gpu], node: Node) -> 
         if gpu not in gpus:
             gpus.append(gpu)
     return gpus
+
+
+class Hip:
+    """The library. Any call starts ROCm in this process."""
+
+    def __init__(self) -> None:
+        self._library = _load()
+        for name, arguments in _ARGUMENTS.items():
+            getattr(self._library, name).argtypes = arguments
+        self._library.hipGetErrorName.restype = c_char_p
+
+    def call(self, name: str, *arguments: object) -> None:
+        if code := getattr(self._library, name)(*arguments):
+            raise DriverError(f"{name} gave {self._library.hipGetErrorName(code).decode()}", code)
+
+    def current(self) -> int:
+        ordinal = c_int()
+        self.call("hipGetDevice", byref(ordinal))
+        return ordinal.value
+
+    def uuid(self, ordinal: int) -> bytes:
+        uuid = ctypes.create_string_buffer(16)
+        self.call("hipDeviceGetUuid", uuid, ordinal)
+        return uuid.raw
+
+
+def _load() -> ctypes.CDLL:
+    for path, mode in _candidates():
+        with suppress(OSError):
+            return ctypes.CDLL(path, mode)
+    raise OSError("libamdhip64.so was not found, in torch, on the library path or in ROCM_PATH")
+
+
+def _candidates() -> Iterator[tuple[str, int]]:
+    """Each path to try, with its mode for dlopen. A HIP that is loaded already comes first."""
+    yield from ((name, os.RTLD_NOLOAD) for name in _NAMES)
+    # torch ships a HIP of its own. Had we loaded another, a later import would run on that one.
+    if (torch := find_spec("torch")) and torch.origin:
+        yield os.path.join(os.path.dirname(torch.origin), "lib", _NAMES[0]), os.RTLD_LOCAL
+    yield from ((name, os.RTLD_LOCAL) for name in _NAMES)
+    rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
+    yield os.path.join(rocm, "lib", _NAMES[0]), os.RTLD_LOCAL
