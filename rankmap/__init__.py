@@ -33,8 +33,7 @@ if TYPE_CHECKING:
     from rankmap._batching.autobatch import AutoBatch
     from rankmap._batching.max_size import max_batch_size
     from rankmap._batching.oom import is_oom
-    from rankmap._budgets.budget import Budget, nbytes_avail_mapper
-    from rankmap._budgets.memory import Memory, memory
+    from rankmap._budgets.budget import Budget, Memory, memory, nbytes_avail_mapper
     from rankmap._budgets.split import split
     from rankmap._placement.bind import bind
     from rankmap._placement.device import Device, own_devices, physical_device, visible_devices
@@ -74,12 +73,12 @@ _LAZY = {
     "AutoBatch": "_batching.autobatch",
     "Budget": "_budgets.budget",
     "Device": "_placement.device",
-    "Memory": "_budgets.memory",
+    "Memory": "_budgets.budget",
     "bind": "_placement.bind",
     "init_torch_distributed": "_placement.distributed",
     "is_oom": "_batching.oom",
     "max_batch_size": "_batching.max_size",
-    "memory": "_budgets.memory",
+    "memory": "_budgets.budget",
     "nbytes_avail_mapper": "_budgets.budget",
     "own_devices": "_placement.device",
     "physical_device": "_placement.device",

@@ -1,4 +1,4 @@
-"""How much memory this rank may use."""
+"""How much memory a device has, and how much of it this rank may use."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -6,17 +6,69 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, SupportsIndex
 
-from rankmap._core.errors import public, whole_number
+from rankmap._core.errors import folder_path, public, whole_number
 from rankmap._core.records import MOST_BYTES
+from rankmap._core.text import size
 from rankmap._job.signals import collective
 from rankmap._job.team import Team
 from rankmap._job.teams import Comm
 from rankmap._memory.ledger import Division, Pool
 from rankmap._memory.shares import TIERS, Shares, explain
-from rankmap._placement.device import Device, assignment_of
+from rankmap._placement.applying import allocators_on
+from rankmap._placement.device import Device, assignment_of, physical_device
 from rankmap._placement.own import among_own, own_assignment
 from rankmap._placement.process import PROCESS
 from rankmap._placement.sharers import shares_of
+
+
+@public
+@dataclass(frozen=True)
+class Memory:
+    """A device's memory at one moment, as `memory` returns it.
+
+    Attributes:
+        total: The bytes that it has.
+        free: The bytes that no process holds.
+        used: The bytes that processes hold. The driver may keep some that are neither.
+        cached: The bytes that this process's frameworks hold unused. They are not part of `free`.
+        source: Where the figures came from.
+    """
+
+    total: int
+    free: int
+    used: int
+    cached: int
+    source: str
+
+    def __str__(self) -> str:
+        return f"{size(self.free)} free of {size(self.total)} ({self.source})"
+
+
+def memory(device: Device | None = None) -> Memory:
+    """Return the memory of a device, without opening a context or sending a message.
+
+    For the CPU and for a unified GPU it is the host's, under the tightest limit.
+
+    Args:
+        device: The device to ask about. The default is this rank's.
+
+    Returns:
+        Its total, free, used and cached bytes. None of them is ever None.
+
+    Raises:
+        MemoryQueryError: Nothing could say how much is free.
+        NoDeviceError: The mask hides every GPU by mistake, or the driver is unusable.
+        LauncherError: This rank's place on its node is unknown.
+
+    Example:
+        >>> print(rankmap.memory())
+        80.0 GiB free of 80.0 GiB (simulated)
+    """
+    machine = PROCESS.state().machine
+    gpu = assignment_of(physical_device() if device is None else device, machine).gpu
+    reading = machine.tightest_memory(gpu)
+    cached = sum(each.cached(ordinal) for each, ordinal in allocators_on(machine, gpu))
+    return Memory(reading.total, reading.free, reading.used, cached, reading.source)
 
 
 @public
@@ -105,15 +157,8 @@ def _from_private_names(state: dict[str, Any]) -> dict[str, Any]:
     """Today's state, from release 0.1.0's. That held the working in place of the explanation."""
     own, sharers, unified, terms, reserve = state["_shares"]
     divisions = []
-    for (
-        tier,
-        key,
-        _,
-        _,
-        source,
-        scope,
-        is_rounded,
-    ), free, overhead, ranks, assumed, share in terms:
+    for old_pool, free, overhead, ranks, assumed, share in terms:
+        tier, key, _, _, source, scope, is_rounded = old_pool
         pool = Pool(key, tier, "gpu", scope, free, free)
         divisions.append(
             Division(pool, source, free, overhead, ranks, assumed, share, is_rounded, ranks)
@@ -166,7 +211,8 @@ def nbytes_avail_mapper(
             mine = own_assignment(state, caller.launch)
         else:
             mine = among_own(state, caller.launch, assignment_of(device, machine))
-        shares = shares_of(caller, mine, _planned(reserve), machine.disk(_folder(scratch)))
+        planned, disk = _planned(reserve), machine.disk(folder_path("scratch", scratch))
+        shares = shares_of(caller, mine, planned, disk)
         devices = (Device(each, machine.simulated) for each in mine.one_by_one())
         return Budget(
             shares.nbytes,
@@ -201,11 +247,3 @@ def _planned(reserve: Mapping[str, SupportsIndex] | None) -> dict[str, int]:
                 f"reserve has the unknown key {key!r}; the keys are {', '.join(TIERS)}."
             )
     return {key: whole_number(f"reserve[{key!r}]", value, 0) for key, value in reserve.items()}
-
-
-def _folder(scratch: str | os.PathLike[str] | None) -> str | None:
-    if scratch is None:
-        return None
-    if not isinstance(scratch, str | bytes | os.PathLike):
-        raise TypeError(f"scratch is {scratch!r}; it must be the path of a folder.")
-    return os.fsdecode(scratch)

@@ -108,10 +108,10 @@ def _run(meeting: Meeting, options: Namespace) -> int:
 
 
 def _preview(options: Namespace) -> int:
-    machine = PROCESS.state().machine
-    reports = survey.preview(PROCESS.state(), options)
-    borrowed = [] if machine.has_own_host() else ["memory"]
-    if options.policy == "topology" and not machine.has_own_cores():
+    reports, recording = survey.preview(PROCESS.state(), options), options.recording
+    borrowed = [] if recording.host or recording.has_unsized_host else ["memory"]
+    has_cores = recording.topology or any(each.cpus for each in recording.status)
+    if options.policy == "topology" and not has_cores:
         borrowed.append("cores")
     remarks = [f"with this host's {' and '.join(borrowed)}"] if borrowed else []
     if options.policy == "nearest" and any(each.is_pinned for each in reports):
@@ -216,7 +216,7 @@ def _prepare(argv: list[str], stack: ExitStack) -> Namespace:
         options.cores = machine.cores()  # importing torch may let OpenMP pin this thread
     if options.draw is not None:
         check_picture("--draw", options.draw, first)
-    options.simulated = machine.simulated
+    options.simulated, options.recording = machine.simulated, recording
     if options.allocate and machine.simulated:
         parser.error("--allocate needs real GPUs, and this machine is simulated")
     if options.ranks is not None or options.nodes is not None:

@@ -24,9 +24,7 @@ def main(argv: list[str]) -> int:
     add("model", metavar="MODEL", help="a folder or a Hugging Face id")
     add("--dtype", metavar="D", help="such as bfloat16 (default: the model's own)")
     add("--bits", type=int, metavar="N", help="quantise to 4 or 8 bits")
-    add(
-        "--overhead", type=float, default=1.5, metavar="X", help="room needed / size (default: 1.5)"
-    )
+    add("--overhead", type=float, default=1.5, metavar="X", help="room / size (default: 1.5)")
     add("--context", type=int, metavar="N", help="size the cache for N tokens, not the overhead")
     add("--batch", type=int, default=1, metavar="N", help="sequences at once, with --context")
     add("--simulate", metavar="MACHINE", help="use a recorded file, or a shorthand such as 4x80GiB")

@@ -17,7 +17,7 @@ from rankmap._budgets.budget import nbytes_avail_mapper
 from rankmap._cli.meeting import SECONDS, or_else_exit
 from rankmap._cli.reports import GpuReport, RankReport, with_ports
 from rankmap._core.errors import LauncherError, MemoryQueryError, RankFailedError, RankmapError
-from rankmap._core.records import NO_GPUS, Assignment, Cores, Gpu, Launch, Topology, VisibleGpus
+from rankmap._core.records import Assignment, Cores, Gpu, Launch, Topology, VisibleGpus
 from rankmap._core.text import host_name, size
 from rankmap._job import launcher_table
 from rankmap._job.team import ALONE, Team
@@ -62,7 +62,7 @@ def this_rank(team: Team, state: State, options: Namespace) -> RankReport:
     """Collective. A rank with a fault takes part as one on the CPU, so the others get answers."""
     errors: Errors = []
     machine = state.machine
-    launch, visible, mine = _NO_LAUNCH, NO_GPUS, _NO_DEVICE
+    launch, visible, mine = _NO_LAUNCH, VisibleGpus(), _NO_DEVICE
     with team.call("check"):
         leader = team.neighbours(team.rank)[0]
         (counts_differ,) = team.on_any_rank(options.gpus != 1)
@@ -246,7 +246,7 @@ def _of_node(state: State, local_size: int, options: Namespace) -> list[RankRepo
     machine = state.machine
     launch = Launch(0, local_size, True, options.ranks, "preview")
     with noting(errors):
-        visible = machine.visible_gpus() if options.gpus else NO_GPUS
+        visible = machine.visible_gpus() if options.gpus else VisibleGpus()
         request = with_topology(machine, Request(visible, gpus=options.gpus), None)
         alike = [request] * local_size
         if options.policy == "nearest":

@@ -1,6 +1,7 @@
-"""The errors that rankmap raises, and the checks of the numbers and sizes that users pass."""
+"""The errors that rankmap raises, and the checks of the arguments that users pass."""
 
 import operator
+import os
 import re
 from importlib import import_module
 from numbers import Real
@@ -66,7 +67,7 @@ class RankFailedError(RankmapError):
 
 def describe_error(error: BaseException | None) -> str:
     """An error's type and text, short enough to send to every rank."""
-    name = type(error).__qualname__.rpartition(".")[2]
+    name = type(error).__name__
     try:
         return f"{name}: {str(error)[:2000]}"
     except Exception:  # an error that can't be printed must not strand the other ranks
@@ -128,3 +129,9 @@ def seconds(name: str, value: Any) -> float:
     if not float(value) >= 0:
         raise ValueError(f"{name} is {value}; it must be 0 or more seconds, not negative.")
     return float(value)
+
+
+def folder_path(name: str, value: Any) -> str | None:
+    if not isinstance(value, str | bytes | os.PathLike | None):
+        raise TypeError(f"{name} is {value!r}; it must be the path of a folder.")
+    return None if value is None else os.fsdecode(value)

@@ -105,8 +105,8 @@ class Signs(NamedTuple):
 class VisibleGpus(NamedTuple):
     """The GPUs that one process sees, by ordinal."""
 
-    gpus: tuple[Gpu, ...]
-    origin: str  # ends "2 GPUs ...", or says why there are none
+    gpus: tuple[Gpu, ...] = ()
+    origin: str = ""  # ends "2 GPUs ...", or says why there are none
     ignored: str = ""  # the mask entries that had no effect, as a sentence
 
     def assign(self, gpus: Sequence[Gpu], reason: str) -> "Assignment":
@@ -279,5 +279,4 @@ class Assignment(NamedTuple):
         return self._replace(gpus=gpus, ordinals=ordinals)
 
 
-NO_GPUS = VisibleGpus((), "")
 ABSTAINS = Assignment(reason="it asked for no GPU", abstains=True)

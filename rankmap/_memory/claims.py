@@ -226,8 +226,7 @@ def lock(held: ExitStack) -> bool:
     False only if another process has the lock.
     """
     try:
-        folder = os.open(FOLDER, os.O_RDONLY | os.O_DIRECTORY)
-        held.callback(os.close, folder)
+        folder = held.enter_context(_folder())
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, BlockingIOError)

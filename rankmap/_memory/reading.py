@@ -140,9 +140,8 @@ class _View:
         if cap is None:
             return
         if has_context and not held and (reading := machine.memory(gpu)):
-            held = (
-                reading.used
-            )  # a client's memory may be charged to the daemon, so all may be ours
+            # A client's memory may be charged to the daemon, so all may be ours.
+            held = reading.used
         key = f"cap of rank {self.caller.team.rank} on {gpu.uuid}"
         pool = Pool(key, "device", "cap", "rank", max(0, cap - held), cap)
         # Most of a context is the daemon's, so a small cap isn't charged the whole estimate.
@@ -156,13 +155,10 @@ class _View:
             pool = Pool(each.key, "host", each.kind, "node", each.free, each.free + each.used)
             # Other jobs draw on the RAM of a unified GPU, but not on this job's cgroup.
             pool, overhead = pool._replace(is_the_jobs=each.kind != "ram"), 0
-            if (
-                each.kind == "rlimit"
-            ):  # the kernel refuses the very next page, and Python takes some
-                pool = pool._replace(
-                    key=f"{each.key} of rank {self.caller.team.rank}", scope="rank"
-                )
-                overhead = MARGIN
+            if each.kind == "rlimit":
+                key = f"{each.key} of rank {self.caller.team.rank}"
+                # The kernel refuses the very next page, and Python takes some.
+                pool, overhead = pool._replace(key=key, scope="rank"), MARGIN
             elif each.kind == "grant":  # each rank knows only its own use of it
                 pool, overhead = pool._replace(free=each.total), each.used
             draw = Entry("rank", pool.key, label=each.source, held=resident)

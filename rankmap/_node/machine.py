@@ -155,14 +155,6 @@ class Machine(ABC):
     def host(self) -> Host:
         return host.limits()
 
-    def has_own_host(self) -> bool:
-        """False for a simulated machine that borrows the real one's RAM."""
-        return True
-
-    def has_own_cores(self) -> bool:
-        """The same for its cores."""
-        return True
-
     def disk(self, scratch: str | None) -> Reading:
         return host.disk(scratch)
 

@@ -198,16 +198,10 @@ class RecordedMachine(Machine):
             return super().cores()
         return Cores(topology.within(topology.cpuset), len(topology.cpuset))
 
-    def has_own_cores(self) -> bool:
-        return bool(self.recording.topology or any(each.cpus for each in self.recording.status))
-
     def host(self) -> Host:
         if self._shows_gaps and self.recording.has_unsized_host:
             return Host([Reading("ram", 0, 0, 0, "simulated RAM", "unknown")])
         return Host(self.recording.host) if self.recording.host else super().host()
-
-    def has_own_host(self) -> bool:
-        return bool(self.recording.host) or self.recording.has_unsized_host
 
     def disk(self, scratch: str | None) -> Reading:
         if scratch is None and self.recording.disk:

@@ -190,10 +190,8 @@ def _with_what_is_fixed(
         fixed = own.among_own(state, launch, named._replace(gpus=(gpu,), ordinals=(ordinal,)))
     elif named:
         fixed = named
-    elif (handed := own.handed_down(state.machine, launch)) and _serves(
-        handed, wanted.gpus, policy
-    ):
-        fixed = handed
+    elif handed := own.handed_down(state.machine, launch):
+        fixed = handed if _serves(handed, wanted.gpus, policy) else None
     if fixed is None:
         return wanted
     gpus = 0 if fixed.abstains else len(fixed.gpus) or 1

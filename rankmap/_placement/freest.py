@@ -97,9 +97,8 @@ class _Step(NamedTuple):
         in_use = Counter(seat.gpu for _, seat in self.granted)
         scores = {}
         for place, seat in enumerate(wish.seats):
-            is_barred = (
-                seat.obstacle or seat.gpu in own or (seat.is_exclusive and seat.gpu in in_use)
-            )
+            is_taken = seat.gpu in own or (seat.is_exclusive and seat.gpu in in_use)
+            is_barred = is_taken or seat.obstacle
             if not is_barred and (room := self.ledger.claimable(seat)) >= wish.need:
                 part = room // (1 + self.ledger.open_claimants(seat))
                 scores[place] = bool(seat.gpu and seat.gpu.integrated), -part, in_use[seat.gpu]

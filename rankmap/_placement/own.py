@@ -122,9 +122,8 @@ def before_narrowing(mine: Assignment, launch: Launch, note: str | None) -> Assi
     # Ranks of a job started below this one inherit the note, and they all share its GPUs.
     if mine.gpu.uuid not in uuids.split(",") or rank != _rank(launch):
         return mine
-    ranks = [
-        tuple(int(n[:9]) for n in each.split(",") if n) for each in lists.strip("-").split("/")
-    ]
+    of_each_gpu = lists.strip("-").split("/")
+    ranks = [tuple(int(n[:9]) for n in each.split(",") if n) for each in of_each_gpu]
     is_known = policy in POLICIES and int(place) < int(gpus)
     return mine._replace(
         position=PolicyPosition(policy, int(place), int(gpus)) if is_known else None,

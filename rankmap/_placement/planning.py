@@ -56,18 +56,13 @@ def own_part(
         mine = plan_node(policy, caller.launch, requests)[own.local_rank]
         if require_gpu and not mine.abstains:
             insist_on_gpu(mine)
-        if not any_needs_room:
-            return _as_far_as_known(caller, requests, mine)
         # On the CPU, the need is checked against the host.
         candidates = [] if own.need is None or mine.abstains else mine.gpus or [None]
-    mine = _Search(caller, policy, requests, candidates).secure(claiming)
-    return _as_far_as_known(caller, requests, mine)
-
-
-def _as_far_as_known(caller: Caller, requests: Sequence[Request], mine: Assignment) -> Assignment:
-    """The ranks of another comm may well want another number of GPUs than was imagined."""
+    if any_needs_room:  # so it is wherever a rank chooses by room
+        mine = _Search(caller, policy, requests, candidates).secure(claiming)
+    # The ranks of another comm may well want another number of GPUs than was imagined.
     lacks_ranks = caller.team.has_comm and len(requests) < caller.launch.local_size
-    return mine._replace(sharers={}) if lacks_ranks and requests[0].gpus != 1 else mine
+    return mine._replace(sharers={}) if lacks_ranks and own.gpus != 1 else mine
 
 
 def chooses_by_room(policy: str, request: Request) -> bool:

@@ -21,10 +21,8 @@ class Numbering(NamedTuple):
     needs_local_size: bool = False
 
     def place_of(self, local_rank: int, local_size: int, gpus: int) -> int:
-        size = max(local_size, local_rank + 1)
-        return next(
-            place for place in range(gpus) if local_rank in self.ranks_at(place, size, gpus)
-        )
+        size, places = max(local_size, local_rank + 1), range(gpus)
+        return next(place for place in places if local_rank in self.ranks_at(place, size, gpus))
 
 
 def _in_turn(place: int, local_size: int, gpus: int) -> range:

@@ -3,22 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rankmap._core.records import (
-    NO_GPUS,
-    Assignment,
-    Cores,
-    GpuCount,
-    Launch,
-    Topology,
-    VisibleGpus,
-)
+from rankmap._core.records import Assignment, Cores, GpuCount, Launch, Topology, VisibleGpus
 from rankmap._memory.ledger import Ledger
 
 
 class Request(NamedTuple):
     """What one rank asks for, and what it sees."""
 
-    visible: VisibleGpus = NO_GPUS
+    visible: VisibleGpus = VisibleGpus()
     gpus: GpuCount = 1
     fixed: Assignment | None = None  # a device that it has already, or that was picked by hand
     need: int | None = None  # the bytes to claim on each of its GPUs

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import pytest
 
 from rankmap._batching import retry
+from rankmap._budgets.budget import memory as memory_of
 from rankmap._budgets.budget import nbytes_avail_mapper
-from rankmap._budgets.memory import memory as memory_of
 from rankmap._core.errors import NoDeviceError, byte_count, whole_number
 from rankmap._core.text import count, host_name, size
 from rankmap._job.team import Team

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rankmap import _frameworks
 from rankmap._batching.oom import linked
 from rankmap._core import processes
 from rankmap._core.errors import describe_error, unit_of
@@ -14,6 +13,7 @@ from rankmap._core.text import count, host_name, plain, size
 from rankmap._frameworks import Usage
 from rankmap._job.job import Job
 from rankmap._node.machine import Machine, Occupancy
+from rankmap._placement.applying import allocators_on
 from rankmap._placement.process import State
 from rankmap._watch.place import Place, look
 
@@ -117,10 +117,7 @@ def _on_the_host(machine: Machine, place: Place, asked: int) -> Iterator[tuple[s
 
 def _usage(machine: Machine, gpu: Gpu) -> Usage:
     """What the imported frameworks' allocators have on a GPU, together."""
-    ordinal = machine.ordinal(gpu)
-    if ordinal is None or not machine.may_be_open(gpu, ordinal):
-        return Usage()
-    each = [one.usage(ordinal) for one in _frameworks.built_for(gpu.kind)]
+    each = [one.usage(ordinal) for one, ordinal in allocators_on(machine, gpu)]
     rooms = [one.under_cap for one in each if one.under_cap is not None]
     held, cached = sum(one.held for one in each), sum(one.cached for one in each)
     peak = sum(one.peak or one.held for one in each) if any(one.peak for one in each) else None

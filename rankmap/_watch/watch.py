@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from rankmap._batching.oom import is_oom
 from rankmap._core import processes
 from rankmap._core.children import Child, ChildError, TimedOutError, call_within
-from rankmap._core.errors import LauncherError, RankFailedError
+from rankmap._core.errors import LauncherError, RankFailedError, folder_path
 from rankmap._core.records import Assignment
 from rankmap._core.text import host_name
 from rankmap._job.job import is_running, torchs_size
@@ -47,9 +47,7 @@ def watch(
         >>> with rankmap.watch(comm):
         ...     rows = rankmap.split(1000, "1MiB", comm)
     """
-    if log is not None and not isinstance(log, str | bytes | os.PathLike):
-        raise TypeError(f"log is {log!r}; it must be the path of a folder.")
-    return _Watch(comm, None if log is None else os.fsdecode(log))
+    return _Watch(comm, folder_path("log", log))
 
 
 class _Watch:

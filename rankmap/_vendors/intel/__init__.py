@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from rankmap._core import children
 from rankmap._core.records import Gpu, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._vendors.base import Vendor
-from rankmap._vendors.intel import cards, settings, visibility
+from rankmap._vendors.intel import cards, visibility
 from rankmap._vendors.intel.cards import Cards
 from rankmap._vendors.masks import Mask
 
@@ -19,7 +19,7 @@ class Intel(Vendor):
         runtime="Level Zero",
         device_prefix="xpu",
         uuid_prefixes=("GPU-",),
-        mask=settings.MASK,
+        mask=visibility.MASK,
         hiding="-1",
         library="Level Zero's Sysman",
         tool="xpu-smi",
@@ -34,10 +34,10 @@ class Intel(Vendor):
         uuid_key="LevelZeroUUID",
         name_key="LevelZeroModel",
         size_keys=("LevelZeroHBMSize", "LevelZeroDDRSize", "LevelZeroMemorySize"),
-        tiles=settings.PONTE_VECCHIO,
+        tiles=visibility.PONTE_VECCHIO,
         integrated_at="0000:00:02.0",
     )
-    layout_variables = settings.HIERARCHY, settings.BUS_ORDER
+    layout_variables = visibility.HIERARCHY, visibility.BUS_ORDER
     uuids_repeat = True
     is_skipped_when_hidden = True
 
@@ -62,7 +62,7 @@ class Intel(Vendor):
     def once_isolated(
         self, gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]
     ) -> Sequence[Gpu]:
-        cards = [card.uuid for card in settings.cards_in_order(node, env)]
+        cards = [card.uuid for card in visibility.cards_in_order(node, env)]
         return sorted(gpus, key=lambda gpu: (cards.index(gpu.card), gpu.instance))
 
     def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
@@ -70,7 +70,7 @@ class Intel(Vendor):
         return reported.hex() in (uuid[4:].replace("-", "") for uuid in (gpu.uuid, gpu.parent))
 
     def parts(self, node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
-        return settings.tiles_of(node, gpu)
+        return visibility.tiles_of(node, gpu)
 
     def completed(self, gpu: Gpu) -> Gpu:
         return gpu._replace(tile=int(gpu.instance)) if gpu.instance.isdecimal() else gpu
@@ -104,9 +104,9 @@ class Intel(Vendor):
     def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:
         # Each is read once, so a later edit must not change our answer. The driver reads the
         # first two as it is loaded, and the others may be read as late as torch's start.
-        names = [settings.MASK, settings.BUS_ORDER] if self.has_started() else []
+        names = [visibility.MASK, visibility.BUS_ORDER] if self.has_started() else []
         if cards.is_in_use_by_torch():
-            names += [settings.HIERARCHY, settings.SELECTOR]
+            names += [visibility.HIERARCHY, visibility.SELECTOR]
         for name in names:
             self._already_read.setdefault(name, env.get(name, ""))
         return {**env, **self._already_read} if names else env

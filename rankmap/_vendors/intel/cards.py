@@ -17,9 +17,9 @@ from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, Node, Reading
 from rankmap._core.text import gpu_on_host, plain
 from rankmap._vendors.base import DriverError, is_loaded, joined
-from rankmap._vendors.intel import settings, sysman
-from rankmap._vendors.intel.settings import BUS_ORDER, HIERARCHY, LEGACY_SYSMAN, MASK
+from rankmap._vendors.intel import sysman, visibility
 from rankmap._vendors.intel.sysman import LOADER
+from rankmap._vendors.intel.visibility import BUS_ORDER, HIERARCHY, LEGACY_SYSMAN, MASK
 
 TIMEOUT: float = 30
 _PCI = "/sys/bus/pci/devices"
@@ -145,7 +145,7 @@ class Cards:
 
     def _is_flat(self, gpus: list[Gpu]) -> bool | None:
         """The driver's default hierarchy, where it matters and the model doesn't tell it."""
-        if any(gpu.parent for gpu in gpus) and gpus[0].model not in settings.PONTE_VECCHIO:
+        if any(gpu.parent for gpu in gpus) and gpus[0].model not in visibility.PONTE_VECCHIO:
             try:
                 return bool(self._core_by_default.ask("most_tiles") < 2)
             except DriverError:
@@ -163,7 +163,7 @@ class Cards:
         try:
             modules = self._ask("memory", gpu)
             readings = [
-                _reading(node, part, modules) for part in settings.tiles_or_itself(node, gpu)
+                _reading(node, part, modules) for part in visibility.tiles_or_itself(node, gpu)
             ]
         except DriverError as error:
             raise MemoryQueryError(

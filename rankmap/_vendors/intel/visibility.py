@@ -1,10 +1,14 @@
 """Which of Intel's GPUs a process sees, and the settings that leave it only some.
 
-The driver's mask applies first. SYCL, and so torch, then picks by ONEAPI_DEVICE_SELECTOR.
+The driver's mask applies first (execution_environment.cpp). SYCL, and so torch, then picks by
+ONEAPI_DEVICE_SELECTOR.
+
+A node lists each card, and after it its tiles if it has several. A tile's `instance` is its number.
+A card that a mask leaves only some of its tiles has those there, as in "0+2".
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -12,12 +16,121 @@ from typing import NamedTuple
 from rankmap._core.errors import BindError, NoDeviceError
 from rankmap._core.records import Gpu, Labels, Node, VisibleGpus
 from rankmap._core.text import setting
-from rankmap._vendors.intel import settings
-from rankmap._vendors.intel.settings import BUS_ORDER, HIERARCHY, MASK, SELECTOR
-from rankmap._vendors.masks import Mask, numbering, without_looking
+from rankmap._vendors.masks import Mask, c_integer, numbering, without_looking
 
+MASK = "ZE_AFFINITY_MASK"
+HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"
+LEGACY_SYSMAN = "ZES_ENABLE_SYSMAN"
+SELECTOR = "ONEAPI_DEVICE_SELECTOR"
+BUS_ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
+# Ponte Vecchio's PCI ids, with the tiles that each has.
+PONTE_VECCHIO = {
+    **dict.fromkeys((0x0BD4, 0x0BD5, 0x0BD6, 0x0BD7, 0x0BD8, 0x0B69), 2),
+    **dict.fromkeys((0x0BD0, 0x0BD9, 0x0BDA, 0x0BDB, 0x0B6E), 1),
+}
 _EVERY_GPU = "level_zero:gpu"
 _DEVICE = re.compile(r"(\*|cpu|gpu|fpga|[0-9]{1,9})(?:\.(\*|[0-9]{1,9}))?(\.(?:\*|[0-9]{1,9}))?")
+
+
+def tiles_of(node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
+    """The tiles that a device is made of. There are none if it is a tile, or a plain card."""
+    every = (tile for tile in node.gpus if tile.parent == gpu.uuid and not gpu.parent)
+    return tuple(t for t in every if not gpu.instance or t.instance in gpu.instance.split("+"))
+
+
+def tiles_or_itself(node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
+    return tiles_of(node, gpu) or (gpu,)
+
+
+def mask_of(env: Mapping[str, str]) -> str | None:
+    return None if env.get(MASK, "") in ("", "default") else env[MASK]
+
+
+def names_a_hierarchy(env: Mapping[str, str]) -> bool:
+    return env.get(HIERARCHY) in ("COMPOSITE", "FLAT", "COMBINED")
+
+
+def is_flat(node: Node, env: Mapping[str, str]) -> bool:
+    """Whether tiles are the devices. By default they are on Ponte Vecchio."""
+    if names_a_hierarchy(env):
+        return env[HIERARCHY] != "COMPOSITE"
+    if node.tiles_are_devices is not None:
+        return node.tiles_are_devices
+    first = node.gpus[0]
+    return first.model in PONTE_VECCHIO if first.model else bool(tiles_of(node, first))
+
+
+def cards_in_order(node: Node, env: Mapping[str, str]) -> list[Gpu]:
+    by_bus = re.match(r"\s*[+-]?0*[1-9]", env.get(BUS_ORDER, ""))
+    cards = [gpu for gpu in node.gpus if not gpu.parent]
+    if all(card.pci_bus_id for card in cards):
+        return sorted(cards, key=lambda card: (card.integrated and not by_bus, card.pci_bus_id))
+    # They are in the driver's default order already, and an integrated GPU is on the first bus.
+    return sorted(cards, key=lambda card: card.integrated != bool(by_bus))
+
+
+def unmasked(node: Node, env: Mapping[str, str]) -> list[Gpu]:
+    cards = cards_in_order(node, env)
+    if is_flat(node, env):
+        return [tile for card in cards for tile in tiles_or_itself(node, card)]
+    return cards
+
+
+def pick(value: str, node: Node, env: Mapping[str, str]) -> tuple[list[Gpu], list[str]]:
+    """The devices that a mask leaves, and the entries that are skipped.
+
+    An entry on which the driver would abort is a ValueError.
+    """
+    devices, flat = unmasked(node, env), is_flat(node, env)
+    chosen: set[Gpu] = set()
+    skipped = []
+    for entry in value.removesuffix(",").split(","):
+        if named := _tiles_named(entry, devices, node, flat):
+            chosen.update(named)
+        else:
+            skipped.append(entry)
+    kept = [gpu for gpu in devices if chosen.intersection(tiles_or_itself(node, gpu))]
+    return [_as_one_device(node, gpu, chosen) for gpu in kept], skipped
+
+
+def _tiles_named(entry: str, devices: Sequence[Gpu], node: Node, flat: bool) -> Sequence[Gpu]:
+    first, *rest = entry.removesuffix(".").split(".")
+    if (number := _as_uint32(first)) >= len(devices) or (flat and rest):
+        return ()
+    every = tiles_or_itself(node, devices[number])
+    if not rest:
+        return every
+    if (tile := _as_uint32(rest[0])) < len(every) and len(rest) > 2:
+        raise ValueError(f"{entry[:40]!r} has too many parts")
+    return every[tile : tile + 1] if len(rest) == 1 else ()
+
+
+def _as_one_device(node: Node, card: Gpu, chosen: Collection[Gpu]) -> Gpu:
+    """The device that a card becomes when a mask leaves it only the `chosen` tiles."""
+    every = tiles_or_itself(node, card)
+    kept = [tile for tile in every if tile in chosen]
+    if len(kept) == len(every):
+        return card
+    return kept[0] if len(kept) == 1 else card._replace(instance="+".join(t.instance for t in kept))
+
+
+def _as_uint32(text: str) -> int:
+    """As std::stoul reads it in base 0, and then cut to 32 bits."""
+    number = c_integer(text)
+    if number is None or abs(number) >= 1 << 64:
+        raise ValueError(f"{text[:40]!r} is not a number")
+    return number & 0xFFFFFFFF
+
+
+def mask_for(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> str:
+    if is_flat(node, env):
+        return ",".join(str(number) for number, g in enumerate(unmasked(node, env)) if g in gpus)
+    entries = []
+    for number, card in enumerate(cards_in_order(node, env)):
+        own = (gpu for gpu in gpus if card.uuid in (gpu.uuid, gpu.parent))
+        for part in (part for gpu in own for part in gpu.instance.split("+")):
+            entries.append(f"{number}.{part}".rstrip("."))
+    return ",".join(entries)
 
 
 class _Term(NamedTuple):
@@ -29,16 +142,16 @@ class _Term(NamedTuple):
 
 def masks(env: Mapping[str, str]) -> list[Mask]:
     found = []
-    if (mask := settings.mask_of(env)) is not None:
+    if (mask := mask_of(env)) is not None:
         hides = mask.strip().removesuffix(",") in ("-1", "NoDevFiles")
-        found.append(Mask(MASK, mask, lambda _, __, node: settings.pick(mask, node, env)[0], hides))
+        found.append(Mask(MASK, mask, lambda _, __, node: pick(mask, node, env)[0], hides))
     if terms := env.get(SELECTOR, "").strip():
         found.append(Mask(SELECTOR, terms, partial(_pick_as_sycl, terms), _wants_no_gpu(terms)))
     return found
 
 
 def names_gpus(env: Mapping[str, str]) -> bool:
-    return bool(settings.mask_of(env)) or _asks_for_level_zero(env.get(SELECTOR, ""))
+    return bool(mask_of(env)) or _asks_for_level_zero(env.get(SELECTOR, ""))
 
 
 def visible_gpus(node: Node, env: Mapping[str, str], host: str, labels: Labels) -> VisibleGpus:
@@ -66,14 +179,14 @@ def _as_torch_counts(visible: VisibleGpus, node: Node, env: Mapping[str, str]) -
         raise NoDeviceError(
             f"{setting(BUS_ORDER, env.get(BUS_ORDER, ''))} puts an integrated GPU before a card "
             f"({visible.origin}), so torch and Level Zero number that card differently.\n"
-            f"Unset it, or set {MASK}={settings.mask_for(cards, node, env)}."
+            f"Unset it, or set {MASK}={mask_for(cards, node, env)}."
         )
     return visible._replace(gpus=cards or visible.gpus)
 
 
 def _under_masks(node: Node, env: Mapping[str, str], host: str, labels: Labels) -> VisibleGpus:
     """Apply the driver's mask and then the selector. One that leaves no GPU is an error."""
-    gpus = settings.unmasked(node, env)
+    gpus = unmasked(node, env)
     supply, applied = f"{host} has", []
     if not gpus:
         raise NoDeviceError(
@@ -103,7 +216,7 @@ def _under_masks(node: Node, env: Mapping[str, str], host: str, labels: Labels) 
 
 
 def _hint(variable: str, value: str, node: Node, env: Mapping[str, str]) -> str:
-    if "." in value and settings.is_flat(node, env):
+    if "." in value and is_flat(node, env):
         return f", and card.tile needs {HIERARCHY}=COMPOSITE"
     if variable == SELECTOR:
         return f", and torch uses only those that {_EVERY_GPU} names"
@@ -111,8 +224,8 @@ def _hint(variable: str, value: str, node: Node, env: Mapping[str, str]) -> str:
 
 
 def _ignored(node: Node, env: Mapping[str, str]) -> str:
-    mask = settings.mask_of(env)
-    if not mask or not (skipped := settings.pick(mask, node, env)[1]):
+    mask = mask_of(env)
+    if not mask or not (skipped := pick(mask, node, env)[1]):
         return ""
     entries = ", ".join(repr(entry[:40]) for entry in skipped[:6])
     return f"The driver ignores {entries} in {setting(MASK, mask)}{_hint(MASK, mask, node, env)}"
@@ -120,12 +233,12 @@ def _ignored(node: Node, env: Mapping[str, str]) -> str:
 
 def isolating(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> dict[str, str | None]:
     changes: dict[str, str] = {}
-    if any(gpu.parent for gpu in node.gpus) and not settings.names_a_hierarchy(env):
+    if any(gpu.parent for gpu in node.gpus) and not names_a_hierarchy(env):
         # The mask's numbers must mean the same to a program whose driver has another default.
-        changes[HIERARCHY] = "FLAT" if settings.is_flat(node, env) else "COMPOSITE"
+        changes[HIERARCHY] = "FLAT" if is_flat(node, env) else "COMPOSITE"
     share_a_card = len({gpu.card for gpu in gpus}) < len(gpus)
-    if share_a_card and not settings.is_flat(node, env):
-        if any(settings.tiles_of(node, gpu) for gpu in gpus):
+    if share_a_card and not is_flat(node, env):
+        if any(tiles_of(node, gpu) for gpu in gpus):
             raise BindError(
                 f"{setting(SELECTOR, env.get(SELECTOR, ''))} gives this rank both cards and tiles, "
                 "and no mask can leave it just those.\nSelect only cards, or only tiles."
@@ -134,7 +247,7 @@ def isolating(gpus: Sequence[Gpu], node: Node, env: Mapping[str, str]) -> dict[s
         changes[HIERARCHY] = "FLAT"
     if not _takes_all(env.get(SELECTOR, "")):
         changes[SELECTOR] = _EVERY_GPU  # its numbers would count within the new mask
-    return {MASK: settings.mask_for(gpus, node, {**env, **changes}), **changes}
+    return {MASK: mask_for(gpus, node, {**env, **changes}), **changes}
 
 
 def _written_terms(value: str) -> list[_Term]:
@@ -188,7 +301,7 @@ def _pick_as_sycl(value: str, _: list[str], devices: Sequence[Gpu], node: Node) 
                 if term.discards != discards or not _matches(term.device, number):
                     continue
                 if term.tile:
-                    tiles = enumerate(settings.tiles_of(node, gpu))
+                    tiles = enumerate(tiles_of(node, gpu))
                     yield from (tile for place, tile in tiles if _matches(term.tile, place))
                 else:
                     yield gpu

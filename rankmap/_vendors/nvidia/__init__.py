@@ -141,9 +141,8 @@ class Nvidia(Vendor):
         return Node(fault=f"{nvml.describe(failure)}, and {said}", kind="cuda")
 
     def order(self, node: Node, env: Mapping[str, str]) -> Sequence[Gpu]:
-        if not node.gpus or (
-            settings.order_is_plain(node, env) and not self.has_sharing_daemon(env)
-        ):
+        is_plain = settings.order_is_plain(node, env) and not self.has_sharing_daemon(env)
+        if is_plain or not node.gpus:
             return node.gpus
         return self._cuda.numbered_under(node, None, env)
 
