@@ -168,8 +168,10 @@ def test_a_pure_rule_imports_nothing_that_does_io(name):
 
 
 def test_only_an_extra_or_a_heavy_library_is_imported_inside_a_function():
-    heavy = "torch mpi4py tqdm rankmap.models._trace rankmap._pytest_plugin.run"
+    heavy = "torch mpi4py psutil tqdm rankmap.models._trace rankmap._pytest_plugin.run"
     heavy += " rankmap._cli.check_report"  # rich
+    heavy += " rankmap._node.loading"  # xml
+    heavy += " rankmap._job.mpi rankmap._job.store"  # for mpi4py and for torch
     heavy += " rankmap._cli.drawing rankmap._cli.report_plot"  # matplotlib
     functions = (n for t in SOURCE.values() for n in ast.walk(t) if isinstance(n, ast.FunctionDef))
     names = {name for function in functions for name, _ in imports_of(function)}

@@ -16,10 +16,9 @@ from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError
 from rankmap._core.records import Gpu, GpuStatus, Host, Node, Reading, VisibleGpus
 from rankmap._core.text import host_name
 from rankmap._job import launcher_table, launchers
+from rankmap._job.job import has_meeting_place
 from rankmap._job.team import ALONE, Team
-from rankmap._job.teams import has_meeting_place
-from rankmap._node.live import LiveMachine
-from rankmap._node.machine import Occupancy
+from rankmap._node.machine import LiveMachine, Occupancy
 from rankmap._placement.process import PROCESS
 
 _MPI_SECONDS = 10  # for MPI_Init, where the GPU driver is known to hang
@@ -80,7 +79,7 @@ def _over_torch() -> Meeting:
         return Meeting()
     import_module("torch.distributed")
     try:
-        return Meeting(PROCESS.teams.meet("check", _TORCH_SECONDS), "torch.distributed")
+        return Meeting(PROCESS.teams.over_torch.meet("check", _TORCH_SECONDS), "torch.distributed")
     except (RankmapError, ValueError) as error:
         raise LauncherError(str(error)) from None
 

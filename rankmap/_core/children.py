@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -145,13 +144,13 @@ def call_within(seconds: float, function: Callable[..., _T], *arguments: object)
     A call that is stuck in a driver or a file system can't be interrupted, so it runs in a thread
     of its own, which is then left behind.
     """
-    outcome: Future[_T] = Future()
+    results, errors = list[_T](), list[Exception]()
 
     def run() -> None:
         try:
-            outcome.set_result(function(*arguments))
+            results.append(function(*arguments))
         except Exception as error:
-            outcome.set_exception(error)
+            errors.append(error)
 
     thread = threading.Thread(target=run, daemon=True)
     try:
@@ -159,6 +158,6 @@ def call_within(seconds: float, function: Callable[..., _T], *arguments: object)
     except RuntimeError:  # an rlimit leaves no room for its stack
         return function(*arguments)
     thread.join(seconds)
-    if not outcome.done():
-        raise TimedOutError
-    return outcome.result()
+    if not results:
+        raise errors[0] if errors else TimedOutError
+    return results[0]

@@ -1,4 +1,7 @@
-"""The other processes of this node. A container may hide some of them."""
+"""The other processes of this node. A container may hide some of them.
+
+psutil is a heavy import that a first answer doesn't need, so each function imports it.
+"""
 
 import os
 import socket
@@ -7,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-import psutil
-
 from rankmap._core import files
 
 
 def name_of(pid: int) -> str | None:
     """A process's name, or None if it can't be seen."""
+    import psutil
+
     try:
         return psutil.Process(pid).name()
     except psutil.Error:
@@ -22,6 +25,8 @@ def name_of(pid: int) -> str | None:
 
 def ancestors(pid: int) -> Iterator[int]:
     """The processes above one, nearest first."""
+    import psutil
+
     with suppress(psutil.Error):
         while pid := psutil.Process(pid).ppid():
             yield pid
@@ -79,6 +84,8 @@ class Family:
         self._members, self._seen = {root}, {root, os.getpid()}
 
     def members(self) -> set[int]:
+        import psutil
+
         present = set(psutil.pids())
         parents = {pid: next(ancestors(pid), 0) for pid in present - self._seen}
         self._members &= present

@@ -5,11 +5,9 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from hashlib import blake2b
 from itertools import pairwise
 from typing import Any
-
-import psutil
+from zlib import crc32
 
 from rankmap._core import processes
 from rankmap._core.records import Launch
@@ -113,7 +111,7 @@ class Job:
         """The same on every rank of a launcher's job. A launcher may use it again later."""
         size = self.place()[1]
         signs = self._signs(os.getpid()) if size > 1 else [host_name(), os.getpid()]
-        return blake2b(ascii([size, signs]).encode(), digest_size=4).hexdigest()
+        return f"{crc32(ascii([size, signs]).encode()):08x}"
 
     def rank_of(self, pid: int) -> int | None:
         """The rank of this job that a process is, or was started by."""
@@ -142,6 +140,8 @@ class Job:
 
     def _signs(self, pid: int) -> list[str | None]:
         """What a process's launcher calls its job."""
+        import psutil
+
         launcher, env = self.launcher(), processes.environment(pid)
         if launcher is None:
             return []
@@ -170,3 +170,7 @@ def torchs_size() -> int:
 
 def is_running(mpi: Any) -> bool:
     return bool(mpi.Is_initialized() and not mpi.Is_finalized())
+
+
+def has_meeting_place() -> bool:
+    return "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ

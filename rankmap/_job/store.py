@@ -6,24 +6,30 @@ and the last to do so works out every rank's answer.
 """
 
 import io
+import math
 import os
 import pickle
 import sys
+import threading
 import time
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psutil
 
-from rankmap._core import files
+from rankmap._core import files, processes
+from rankmap._core.errors import LauncherError, RankFailedError
 from rankmap._core.records import Launch
 from rankmap._core.text import host_name, node_name
+from rankmap._job import vote
+from rankmap._job.job import Job, has_meeting_place
 from rankmap._job.launchers import World
-from rankmap._job.team import Message, Transport, Wait
-from rankmap._job.vote import GRACE_SECONDS
+from rankmap._job.team import Message, Team, Transport, Wait
 
 Part = tuple[list[int], str, Message | None]  # a rank's ballot, its node and its message
 Answer = tuple[list[int], list[bytes]]  # the vote's outcome, and what the message brings
@@ -50,7 +56,7 @@ class StoreTransport(Transport):
         self._store: Any = None
         boot = files.read("/proc/sys/kernel/random/boot_id")
         self._node = f"{node_name()} {boot}"  # separate hosts may all be "localhost"
-        self._neighbours: dict[int, psutil.Process] = {}
+        self._neighbours: dict[int, tuple[int, int]] = {}  # by rank, a pid and when it was born
         self._steps = self._calls = 0
         self._delivery: list[bytes] = []
 
@@ -69,9 +75,8 @@ class StoreTransport(Transport):
         self.vote(array("q", [0]), me, wait)
         here = [pickle.loads(each) for each in self._delivery]
         for rank, pid, their_space in here:
-            if space and their_space == space:
-                with suppress(psutil.Error):
-                    self._neighbours[rank] = psutil.Process(pid)
+            if space and their_space == space and (life := processes.life_of(pid)):
+                self._neighbours[rank] = pid, life.born
         if not self.spans_world or self.size == 1:
             return None
         place = [rank for rank, _, _ in here].index(self.rank)
@@ -138,7 +143,7 @@ class StoreTransport(Transport):
     def leave(self) -> None:
         """Rank 0 may be serving the store, so it stays until the others have read their answers."""
         self._calls += 1
-        deadline = time.monotonic() + GRACE_SECONDS
+        deadline = time.monotonic() + vote.GRACE_SECONDS
         with suppress(RuntimeError):  # it may stop serving as soon as it has this rank's word
             left = self._store.add("left", 1)
             while self.rank == 0 and left < self._calls * self.size and time.monotonic() < deadline:
@@ -160,13 +165,11 @@ class StoreTransport(Transport):
                 when, news = pickle.loads(word)
                 if when > psutil.Process().create_time():  # else it is from before a restart
                     return str(news)
-        for rank, process in self._neighbours.items():
-            with suppress(psutil.NoSuchProcess):
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    continue
-            news = f"rank {rank} on {host_name()} has ended."
-            self.give_up(news)
-            return news
+        for rank, (pid, born) in self._neighbours.items():
+            if not processes.is_running(pid, born):
+                news = f"rank {rank} on {host_name()} has ended."
+                self.give_up(news)
+                return news
         return ""
 
 
@@ -192,3 +195,74 @@ def _answers(parts: Sequence[Part]) -> list[Answer]:
     operations = (min, sum) if pattern == "reduce" else (min,)
     reduced = [array("q", map(each, columns)).tobytes() for each in operations]
     return [(outcome, reduced)] * len(parts)
+
+
+class JobTeam(vote.VotingTeam):
+    """All the ranks that a launcher started, which met where its variables say."""
+
+    def __init__(self, transport: StoreTransport, job: Job) -> None:
+        super().__init__(transport, job.learn)
+        self.fresh_store = transport.fresh_store
+
+
+class StoreTeams:
+    """The team of each process group, and that of a torch job which has none yet."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._of_groups: WeakKeyDictionary[Any, Team] = WeakKeyDictionary()
+        self._old_words: set[bytes] = set()
+
+    def team_of(self, group: Any, dist: Any) -> Team:
+        if group not in self._of_groups:
+            try:
+                store = dist.distributed_c10d._get_process_group_store(group)
+            except KeyError:
+                raise ValueError(
+                    "comm is a process group that has been destroyed, or that torch.distributed "
+                    "didn't make.\nPass group.WORLD, or a group from new_group."
+                ) from None
+            is_world = dist.get_process_group_ranks(group) == list(range(dist.get_world_size()))
+            transport = StoreTransport(store, group.rank(), group.size(), is_world, self._old_words)
+            self._of_groups[group] = vote.VotingTeam(transport, self._job.learn)
+        return self._of_groups[group]
+
+    def meet(self, call: str, longest_wait: float = math.inf) -> JobTeam:
+        """Collective. Bring the launcher's ranks together. torch.distributed must be imported."""
+        dist, launch = sys.modules["torch.distributed"], self._job.locate()
+        if launch.job_size == 1 and launch.exact:
+            store, rank, size = dist.HashStore(), 0, 1
+        elif has_meeting_place():
+            store, rank, size = self._rendezvous(dist, call, min(longest_wait, vote.timeout()))
+        else:
+            raise LauncherError(
+                f"This process is one of {launch.job_size} ranks, but MASTER_ADDR and MASTER_PORT "
+                "don't say where they meet.\nPass comm=MPI.COMM_WORLD, or start the job with "
+                "torchrun."
+            )
+        return JobTeam(StoreTransport(store, rank, size, True, self._old_words), self._job)
+
+    def _rendezvous(self, dist: Any, call: str, seconds: float) -> tuple[Any, int, int]:
+        """torch's own, which blocks where no launcher serves the store."""
+        rank, size = self._job.launchers_rank(), self._job.launchers_size()
+        usual = dist.default_pg_timeout
+        timeout = timedelta(seconds=min(seconds, usual.total_seconds()))
+        warning = threading.Timer(vote.WARNING_SECONDS, vote.warn, (call, rank))
+        warning.start()
+        try:
+            store, rank, size = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+        except dist.DistError as error:
+            cause = str(error).partition("\n")[0]
+            raise RankFailedError(
+                f"In {call}, rank {rank} on {host_name()} couldn't meet the other ranks at "
+                f"MASTER_ADDR and MASTER_PORT ({cause}).\nCheck those, and that all the job's "
+                "ranks make this call."
+            ) from None
+        finally:
+            warning.cancel()
+        store.set_timeout(usual)
+        return store, rank, size
+
+    def hand_over(self, team: JobTeam, group: Any) -> None:
+        """Let the team that started a group be that group's, since its ranks have met."""
+        self._of_groups[group] = team

@@ -17,8 +17,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-import psutil
-
 from rankmap._core import files, processes
 from rankmap._core.fields import Field
 from rankmap._core.records import MOST_BYTES
@@ -182,6 +180,8 @@ def _holder(file: int, name: "re.Match[str]", uid: int, namespace: str) -> int |
     A POSIX lock shows across containers and users, and isn't passed on by fork. The pid and the
     time of birth cover a program that closes descriptors which it didn't open.
     """
+    import psutil
+
     asked = struct.pack(_FLOCK, fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
     kind, _, _, _, pid = struct.unpack(_FLOCK, fcntl.fcntl(file, fcntl.F_GETLK, asked))
     if kind == fcntl.F_WRLCK:

@@ -10,8 +10,6 @@ import tempfile
 from collections.abc import Mapping
 from functools import cache, lru_cache
 
-import psutil
-
 from rankmap import _vendors
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
@@ -43,6 +41,8 @@ def limits() -> Host:
 
 def ram() -> list[Reading]:
     """The RAM, and then the commit limit if the kernel enforces it."""
+    import psutil
+
     try:
         figures = psutil.virtual_memory()
     except (OSError, KeyError) as error:

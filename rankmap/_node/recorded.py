@@ -6,8 +6,8 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
-from hashlib import blake2b
 from typing import NamedTuple
+from zlib import crc32
 
 from rankmap import _vendors
 from rankmap._core.errors import MemoryQueryError
@@ -90,7 +90,7 @@ def twin(gpu: Gpu, node: str) -> Gpu:
             return ""
         card, slash, part = uuid.partition("/")
         seed = f"{node} {card}".encode(errors="backslashreplace")
-        return card[:-8] + blake2b(seed, digest_size=4).hexdigest() + slash + part
+        return f"{card[:-8]}{crc32(seed):08x}{slash}{part}"
 
     return gpu._replace(uuid=renamed(gpu.uuid), parent=renamed(gpu.parent))
 

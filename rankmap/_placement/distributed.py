@@ -13,8 +13,9 @@ from rankmap import _vendors
 from rankmap._core.errors import BindError, import_extra
 from rankmap._core.text import host_name
 from rankmap._job.signals import always_collective
+from rankmap._job.store import JobTeam
 from rankmap._job.team import Team
-from rankmap._job.teams import Comm, JobTeam
+from rankmap._job.teams import Comm
 from rankmap._placement.bind import bind
 from rankmap._placement.device import Device, assignment_of
 from rankmap._placement.process import PROCESS
@@ -63,7 +64,7 @@ def torch_team(comm: Comm, call: str, always: bool = False) -> Team:
         return PROCESS.teams.of(comm)
     dist = _torch_distributed()
     if not dist.is_initialized():
-        return PROCESS.teams.meet(call)
+        return PROCESS.teams.over_torch.meet(call)
     return PROCESS.teams.of(dist.group.WORLD if always else None)
 
 
@@ -132,7 +133,7 @@ def _start(team: Team, device: Device, backend: str | None, dist: Any) -> None:
         backend, store=meeting, rank=team.rank, world_size=team.size, device_id=device_id
     )
     if job_team:
-        PROCESS.teams.hand_over(job_team, dist.group.WORLD)
+        PROCESS.teams.over_torch.hand_over(job_team, dist.group.WORLD)
     if backend == "gloo":
         atexit.unregister(_let_gloo_finish)
         atexit.register(_let_gloo_finish, dist)

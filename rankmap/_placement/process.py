@@ -16,9 +16,7 @@ from rankmap._job.team import ALONE, Team
 from rankmap._job.teams import Teams
 from rankmap._memory.claims import ClaimFolder, Claims
 from rankmap._memory.reading import Caller
-from rankmap._node import loading
-from rankmap._node.live import LiveMachine
-from rankmap._node.machine import Machine
+from rankmap._node.machine import LiveMachine, Machine
 from rankmap._node.recorded import Block, RecordedMachine, Recording
 
 SIMULATE = "RANKMAP_SIMULATE"
@@ -108,6 +106,8 @@ class Process:
 
 def load(machine: str | os.PathLike[str]) -> Recording:
     """A shorthand or a file. In a job of several nodes, each gets GPUs of its own."""
+    from rankmap._node import loading  # it brings the XML library, which a real machine can spare
+
     recording = loading.load(machine)
     with suppress(LauncherError):  # the query that needs the launcher reports this
         launch = launchers.locate(os.environ)

@@ -9,9 +9,8 @@ import pytest
 
 from rankmap._core.errors import RankFailedError, RankmapError
 from rankmap._core.text import host_name
-from rankmap._job.job import is_running
+from rankmap._job.job import has_meeting_place, is_running
 from rankmap._job.team import ALONE, Team
-from rankmap._job.teams import has_meeting_place
 from rankmap._placement.process import PROCESS
 
 _END = "the end of its run"
@@ -110,5 +109,5 @@ class Ranks:
     def _over_torch(self) -> Team:
         if self._torchs is None and has_meeting_place():
             import_module("torch.distributed")
-            self._torchs = PROCESS.teams.meet("pytest")
+            self._torchs = PROCESS.teams.over_torch.meet("pytest")
         return self._torchs or ALONE
