@@ -4,6 +4,7 @@ psutil is a heavy import that a first answer doesn't need, so each function impo
 """
 
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -52,7 +53,8 @@ def own_bytes(figure: str) -> int:
 
     psutil goes by pid, which in a pid namespace that keeps the outer /proc is another process's.
     """
-    return files.sizes("/proc/self/status").get(figure, 0)
+    found = re.search(rf"\n{figure}:\s+([0-9]+) kB", files.read("/proc/self/status") or "")
+    return int(found[1]) << 10 if found else 0
 
 
 class Life(NamedTuple):
