@@ -325,14 +325,11 @@ def preview(machines):
 
 def logs(machines):
     code = """
-        import psutil, time
+        import time
+        from tests.logs import samplers
         with rankmap.watch(log="logs"):
             time.sleep(2)
-            folder = os.path.abspath("logs")
-            (sampler,) = (
-                each for each in psutil.process_iter(["cmdline"])
-                if folder in "".join(each.info["cmdline"] or ())
-            )
+            (sampler,) = samplers(os.environ["STANDIN_DIR"])
             def spent():  # with the threads that have ended, in units finer than psutil's
                 return time.clock_gettime((~sampler.pid << 3) | 2)
             before = spent()

@@ -95,7 +95,10 @@ def run(command, env, timeout=TIMEOUT, **options):
     try:
         out, err = process.communicate(options.get("input", ""), timeout=timeout)
     except BaseException:
-        for child in psutil.Process(process.pid).children(recursive=True):
+        children = []
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children = psutil.Process(process.pid).children(recursive=True)
+        for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
         process.kill()

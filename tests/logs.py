@@ -1,11 +1,23 @@
-"""Generated logs of a large job, in format 1 as the manual gives it."""
+"""Generated logs of a large job, in format 1 as the manual gives it; and the samplers."""
 
 import json
 import random
 
+import psutil
+
 from tests.driver.hardware import GIB, MIB
 
 START = 1_700_000_000
+
+
+def samplers(stand_in):
+    """The live samplers of the ranks whose STANDIN_DIR is that."""
+    return [
+        each
+        for each in psutil.process_iter(["cmdline", "environ"])
+        if "rankmap._watch.sampler" in (each.info["cmdline"] or ())
+        and (each.info["environ"] or {}).get("STANDIN_DIR") == stand_in
+    ]
 
 
 def write_log(folder, rank, ranks, samples, *notes, **facts):

@@ -12,6 +12,9 @@ from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, 
 from rankmap._core.text import gpu_on_host, host_name
 from rankmap._vendors.masks import Mask, apply_masks
 
+_dlopen = ctypes.CDLL(None).dlopen
+_dlopen.restype = ctypes.c_void_p
+
 # Each is a cause and its cure, for `cannot_bind`.
 TOO_FULL = "it is too full for a context", "Free its memory, or bind to another device"
 BROKEN = "its driver library failed", "Check the driver's installation"
@@ -221,11 +224,8 @@ class Vendor(ABC):
 
 def is_loaded(library: str) -> bool:
     """Whether this process has loaded a shared library. Asking doesn't load it."""
-    try:
-        ctypes.CDLL(library, os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True
+    # `ctypes.CDLL` would make a class at each call, which only a full collection frees.
+    return bool(_dlopen(os.fsencode(library), os.RTLD_LAZY | os.RTLD_NOLOAD))
 
 
 def joined(key: str, parts: Sequence[Reading], source: str) -> Reading:

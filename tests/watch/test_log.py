@@ -14,6 +14,7 @@ import pytest
 from rankmap._watch import logfile
 from tests.cluster import on_nodes
 from tests.driver.hardware import GIB, MIB, AmdGpu, Card, cgroup_files, uuid_of
+from tests.logs import samplers
 
 EXEC = [sys.executable, "-m", "rankmap", "exec", "--log", "logs", "--"]
 ALLOCATE = """
@@ -22,13 +23,6 @@ ALLOCATE = """
         block, driver = ctypes.c_void_p(), ctypes.CDLL("libcuda.so.1")
         assert not driver.cudaMalloc(ctypes.byref(block), ctypes.c_size_t(nbytes))
 """
-
-
-def samplers(cluster):
-    every = psutil.process_iter(["cmdline"])
-    return [
-        each for each in every if f"{cluster.folder}/logs" in "".join(each.info["cmdline"] or ())
-    ]
 
 
 @pytest.mark.slow
@@ -79,13 +73,25 @@ def test_a_rank_that_the_kernel_kills(cluster, version):
     assert set(log.series("cgroup").values) == {7 * GIB}
 
 
+def test_a_sampler_lives_as_long_as_its_block(cluster):
+    code = """
+        import psutil
+        from tests.logs import samplers
+        with rankmap.watch(log="logs"):
+            during = samplers(os.environ["STANDIN_DIR"])
+        psutil.wait_procs(during, timeout=2)
+        report([len(during), len(samplers(os.environ["STANDIN_DIR"]))])
+    """
+    assert cluster.nvidia(1).python(code) == [1, 0]
+
+
 def test_a_kill_that_is_not_the_kernels_and_what_passes_through(cluster):
     script = 'cat; echo "$$ $(cat /proc/$$/task/$$/children)" >&2; kill -KILL $$'
     done = cluster.nvidia(1).command(*EXEC, "sh", "-c", script, input="in", env={"A": "secret"})
     assert (done.returncode, done.stdout) == (-signal.SIGKILL, "in")
     assert len(done.stderr.split()) == 2  # its only child is the one that lists them
-    psutil.wait_procs(samplers(cluster), timeout=1)
-    assert [each for each in samplers(cluster) if each.status() != "zombie"] == []
+    psutil.wait_procs(samplers(cluster.env["STANDIN_DIR"]), timeout=1)
+    assert samplers(cluster.env["STANDIN_DIR"]) == []
     document, text = cluster.logs()
     assert [each["out_of_memory"] for each in document["ranks"]] == [False]
     assert "No sign that memory ran out." in text
