@@ -9,12 +9,12 @@ from typing import Any, SupportsIndex
 from rankmap._core.errors import folder_path, public, whole_number
 from rankmap._core.records import MOST_BYTES
 from rankmap._core.text import size
+from rankmap._frameworks import allocators_on
 from rankmap._job.signals import collective
 from rankmap._job.team import Team
 from rankmap._job.teams import Comm
 from rankmap._memory.ledger import Division, Pool
 from rankmap._memory.shares import TIERS, Shares, explain
-from rankmap._placement.applying import allocators_on
 from rankmap._placement.device import Device, assignment_of, physical_device
 from rankmap._placement.own import among_own, own_assignment
 from rankmap._placement.process import PROCESS

@@ -9,7 +9,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from rankmap._core.records import Gpu
 from rankmap._frameworks.base import ArrayLibrary, Framework, Limit, Usage
+from rankmap._node.machine import Machine
 
 __all__ = ["ArrayLibrary", "Framework", "Limit", "Usage"]
 
@@ -63,3 +65,13 @@ def _ready(name: str) -> ModuleType | None:
 def adapter(name: str, module: ModuleType) -> Any:
     """An imported library has one adapter, which may remember what it has changed there."""
     return import_module(f"{__name__}.{name}").Adapter(module)
+
+
+def allocators_on(machine: Machine, gpu: Gpu | None) -> list[tuple[Framework, int]]:
+    """The frameworks that can be asked about a GPU with no new context, each with its ordinal."""
+    if not (gpu and imported() and machine.has_started(gpu)):
+        return []
+    ordinal = machine.ordinal(gpu)
+    if ordinal is None or not machine.may_be_open(gpu, ordinal):
+        return []
+    return [(each, ordinal) for each in built_for(gpu.kind)]

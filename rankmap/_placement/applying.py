@@ -133,13 +133,3 @@ def limits_of(machine: Machine, mine: Assignment, shares: Sequence[int]) -> list
         whole = machine.memory(gpu) or machine.host().readings[0]
         limits.append(Limit(ordinal, share, whole.total))
     return limits
-
-
-def allocators_on(machine: Machine, gpu: Gpu | None) -> list[tuple[Framework, int]]:
-    """The frameworks that can be asked about a GPU with no new context, each with its ordinal."""
-    if not (gpu and _frameworks.imported() and machine.has_started(gpu)):
-        return []
-    ordinal = machine.ordinal(gpu)
-    if ordinal is None or not machine.may_be_open(gpu, ordinal):
-        return []
-    return [(each, ordinal) for each in _frameworks.built_for(gpu.kind)]

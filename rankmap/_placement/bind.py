@@ -1,11 +1,12 @@
 """Putting a rank on its GPU: gather the requests, plan, claim, apply."""
 
+import multiprocessing
 import os
 import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Literal
+from typing import Any, Literal, cast
 
 from rankmap import _frameworks
 from rankmap._core.errors import byte_count, seconds, whole_number
@@ -110,7 +111,7 @@ def bind(
             # A CPU that only stands in for hidden GPUs is not kept, since the mask may change.
             if binding.assignment.gpu or binding.assignment.abstains or not binding.policy:
                 state.remember(binding, is_renewal, undo)
-                own.hand_down_to_workers()
+                cast(Any, multiprocessing.current_process())._config["rankmap"] = own.Bequest()
             bound = Device(binding.assignment, state.machine.simulated)
             team.barrier()  # inside another collective call, the block's end casts no vote
         undo.pop_all()

@@ -1,6 +1,5 @@
 """The device that a rank has without choosing anew: bound, handed down, or the default one."""
 
-import multiprocessing
 import re
 from typing import Any
 
@@ -56,7 +55,7 @@ def among_own(state: State, launch: Launch, named: Assignment) -> Assignment:
 # the ranks of any job started below this one.
 
 
-class _Bequest:
+class Bequest:
     """Pickled each time a worker starts, so it says what holds at that moment."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,16 +65,11 @@ class _Bequest:
         return _receive, (mine, state.machine.simulated)
 
 
-def hand_down_to_workers() -> None:
-    process: Any = multiprocessing.current_process()
-    process._config["rankmap"] = _Bequest()
-
-
-def _receive(parents: Assignment | None, simulated: bool) -> _Bequest:
+def _receive(parents: Assignment | None, simulated: bool) -> Bequest:
     """In a worker, as it unpickles its settings. Its own workers inherit in turn."""
     if parents:
         PROCESS.inheritance = Inheritance(parents, simulated, _launcher_variables())
-    return _Bequest()
+    return Bequest()
 
 
 def _launcher_variables() -> list[str | None]:

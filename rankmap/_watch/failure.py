@@ -10,10 +10,9 @@ from rankmap._core import processes
 from rankmap._core.errors import describe_error, unit_of
 from rankmap._core.records import MARGIN, Gpu
 from rankmap._core.text import count, host_name, plain, size
-from rankmap._frameworks import Usage
+from rankmap._frameworks import Usage, allocators_on
 from rankmap._job.job import Job
 from rankmap._node.machine import Machine, Occupancy
-from rankmap._placement.applying import allocators_on
 from rankmap._placement.process import State
 from rankmap._watch.place import Place, look
 
