@@ -161,7 +161,8 @@ def imports_of(tree):
 @pytest.mark.parametrize("name", PURE.split())
 def test_a_pure_rule_imports_nothing_that_does_io(name):
     allowed = "collections dataclasses functools itertools json math numbers operator re typing"
-    allowed += " importlib.import_module rankmap._core.text rankmap._vendors.taken "
+    allowed += " importlib.import_module os.PathLike os.fsdecode"
+    allowed += " rankmap._core.text rankmap._vendors.taken "
     allowed += " ".join(f"rankmap.{each.replace('/', '.')}" for each in PURE.split())
     starts = tuple(f"{each}." for each in allowed.split())
     assert [each for each, _ in imports_of(SOURCE[name]) if not f"{each}.".startswith(starts)] == []

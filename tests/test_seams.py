@@ -135,7 +135,7 @@ def test_a_policy_whose_sharers_and_spare_gpus_are_known_without_comm(cluster, g
         placement = rankmap.models.plan_placement(torch.nn.Sequential(*layers))
         report([list(placement.max_memory), rankmap.nbytes_avail_mapper().sharers["device"]])
     """
-    assert cluster.nvidia(gpus).job(3, code, before=POLICY) == expected
+    assert cluster.nvidia(gpus).with_runtime().job(3, code, before=POLICY) == expected
 
 
 def test_a_vendor_in_the_public_calls(cluster):

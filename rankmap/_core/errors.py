@@ -1,10 +1,10 @@
 """The errors that rankmap raises, and the checks of the arguments that users pass."""
 
 import operator
-import os
 import re
 from importlib import import_module
 from numbers import Real
+from os import PathLike, fsdecode
 from typing import Any, TypeVar
 
 _Class = TypeVar("_Class", bound=type)
@@ -132,6 +132,6 @@ def seconds(name: str, value: Any) -> float:
 
 
 def folder_path(name: str, value: Any) -> str | None:
-    if not isinstance(value, str | bytes | os.PathLike | None):
+    if not isinstance(value, str | bytes | PathLike | None):
         raise TypeError(f"{name} is {value!r}; it must be the path of a folder.")
-    return None if value is None else os.fsdecode(value)
+    return None if value is None else fsdecode(value)
