@@ -350,7 +350,9 @@ def test_under_exec(cluster):
     code = """
         install()
         op = operator()
-        report([*numbers(op), share(op), runs_on(op)])
+        asked = [*numbers(op), share(op)]
+        comm.Barrier()  # running opens a context, which a rank that has yet to ask would see
+        report([*asked, runs_on(op)])
     """
     through = sys.executable, "-m", "rankmap", "exec", "--policy", "block", "--"
     results = cluster.nvidia(2).job(3, program(code), through=through)

@@ -5,11 +5,12 @@ which each public class's `__setstate__` turns into today's state.
 """
 
 import sys
+from importlib import import_module
 from typing import Any
 
 # `_memory` is a folder now, and passes such a request on.
 _MODULES = "_autobatch", "_budget", "_device", "_errors", "_records"
-_RULES = "_rules", "_rules.search", "_rules.shares"
+_IN_FOLDERS = "_rules", "_rules.search", "_rules.shares", "models._hooks", "models._sampling"
 _RECORDS = "Bracket", "Choice", "Gpu", "Pool", "Shares", "Spread", "Term"
 
 
@@ -18,13 +19,27 @@ class _OldRecord(tuple[Any, ...]):
         return super().__new__(cls, fields)
 
 
+def _nothing(*arguments: Any) -> None:
+    pass
+
+
 def __getattr__(name: str) -> Any:
     if name in _RECORDS:
         return _OldRecord
+    if name in (
+        "Meshes",
+        "_enter",
+        "_leave",
+        "_generate",
+    ):  # in a sharded model that was saved whole
+        return getattr(import_module("rankmap.models._shard"), name)
+    if name == "_finished":  # one more hook of such a model, which has nothing left to do
+        return _nothing
     if name in sys.modules["rankmap"].__all__:
         return getattr(sys.modules["rankmap"], name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def register() -> None:
-    sys.modules.update({f"rankmap.{name}": sys.modules[__name__] for name in _MODULES + _RULES})
+    for name in _MODULES + _IN_FOLDERS:
+        sys.modules[f"rankmap.{name}"] = sys.modules[__name__]

@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
-from rankmap._core import files, processes
+from rankmap._core import files
 from rankmap._core.errors import LauncherError, RankFailedError
 from rankmap._core.records import Launch
 from rankmap._core.text import host_name, node_name
@@ -56,7 +56,7 @@ class StoreTransport(Transport):
         self._store: Any = None
         boot = files.read("/proc/sys/kernel/random/boot_id")
         self._node = f"{node_name()} {boot}"  # separate hosts may all be "localhost"
-        self._neighbours: dict[int, tuple[int, int]] = {}  # by rank, a pid and when it was born
+        self._neighbours: dict[int, psutil.Process] = {}
         self._steps = self._calls = 0
         self._delivery: list[bytes] = []
 
@@ -75,8 +75,9 @@ class StoreTransport(Transport):
         self.vote(array("q", [0]), me, wait)
         here = [pickle.loads(each) for each in self._delivery]
         for rank, pid, their_space in here:
-            if space and their_space == space and (life := processes.life_of(pid)):
-                self._neighbours[rank] = pid, life.born
+            if space and their_space == space:
+                with suppress(psutil.Error):
+                    self._neighbours[rank] = psutil.Process(pid)
         if not self.spans_world or self.size == 1:
             return None
         place = [rank for rank, _, _ in here].index(self.rank)
@@ -165,11 +166,13 @@ class StoreTransport(Transport):
                 when, news = pickle.loads(word)
                 if when > psutil.Process().create_time():  # else it is from before a restart
                     return str(news)
-        for rank, (pid, born) in self._neighbours.items():
-            if not processes.is_running(pid, born):
-                news = f"rank {rank} on {host_name()} has ended."
-                self.give_up(news)
-                return news
+        for rank, process in self._neighbours.items():
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            news = f"rank {rank} on {host_name()} has ended."
+            self.give_up(news)
+            return news
         return ""
 
 

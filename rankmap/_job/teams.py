@@ -20,13 +20,16 @@ Comm: TypeAlias = "Intracomm | ProcessGroup | None"
 class Teams:
     """Each is kept for as long as its communicator or process group.
 
-    A transport is imported with its library: a program with no `comm` needs neither.
+    A transport is imported with its library: a program with no `comm` needs neither. Of two
+    threads that come at once, `setdefault` gives both the same one.
     """
 
     def __init__(self, job: Job) -> None:
         self._job = job
-
-    # `setdefault` gives two threads that come at once the same object.
+        # Early where that can be, since a rank whose import fails can't tell the others.
+        for library, teams in ("mpi4py.MPI", "over_mpi"), ("torch.distributed", "over_torch"):
+            if library in sys.modules:
+                getattr(self, teams)
 
     @cached_property
     def over_mpi(self) -> "MpiTeams":

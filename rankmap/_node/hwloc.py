@@ -9,20 +9,10 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from rankmap import _vendors
-from rankmap._core.records import (
-    MOST_BYTES,
-    Core,
-    Gpu,
-    GpuStatus,
-    Node,
-    Port,
-    Reading,
-    Site,
-    Topology,
-)
+from rankmap._core.records import Core, Gpu, GpuStatus, Node, Port, Reading, Site, Topology
 from rankmap._node import hwloc_tree, pci
 from rankmap._node.hwloc_tree import Part
-from rankmap._node.recorded import MAX_GPUS, MAX_THREADS, Recording, made_up_uuid
+from rankmap._node.recorded import MAX_GPUS, MAX_MEMORY, MAX_THREADS, Recording, made_up_uuid
 from rankmap._vendors import Vendor
 
 _GPU_CLASSES = (0x0300, 0x0302, 0x0380, 0x1200)  # VGA, 3D, other display, accelerator
@@ -71,7 +61,7 @@ def read(text: str) -> Recording:
     sites = {gpu.uuid: site_of(each.part) for gpu, each in zip(gpus, found, strict=True)}
     sizes = [_size(each, vendor) for each in found]
     ram = sum(part.number("local_memory") for part in parts if _is_ram(part))
-    ram = min(ram or machine.number("local_memory"), MOST_BYTES)
+    ram = min(ram or machine.number("local_memory"), MAX_MEMORY)
     nics = _ports(parts, site_of)
     return Recording(
         node=Node(gpus, kind=vendor.kind),
@@ -231,7 +221,7 @@ def _size(found: _Found, vendor: Vendor) -> int:
     for key, value in (entry for device in found.devices for entry in device.info.items()):
         if _SIZE_KEY.search(key) or key in vendor.signs.size_keys:
             kib = hwloc_tree.number(value.removesuffix("KiB"), repr(key[:40]))
-            return min(kib << 10, MOST_BYTES // MAX_GPUS)
+            return min(kib << 10, MAX_MEMORY)
     return 0
 
 

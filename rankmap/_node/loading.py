@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from rankmap import _vendors
 from rankmap._core.errors import byte_count
-from rankmap._core.records import MIB, MOST_BYTES, Gpu, GpuStatus, Node, Reading
+from rankmap._core.records import MIB, Gpu, GpuStatus, Node, Reading
 from rankmap._node import hwloc, machine_file
-from rankmap._node.recorded import MAX_GPUS, Recording, made_up_uuid
+from rankmap._node.recorded import MAX_GPUS, MAX_MEMORY, Recording, made_up_uuid
 
 MAX_BYTES = 64 * MIB
 _SHORTHAND = re.compile(
@@ -70,7 +70,7 @@ def _from_shorthand(shorthand: str, terms: Iterable[re.Match[str]]) -> Recording
     for term in terms:
         number, unit = int(term[1] or 1), term[3].upper()
         total = byte_count("machine", term[2] + unit)
-        if len(gpus) + number > MAX_GPUS or not 0 < total <= MOST_BYTES // MAX_GPUS:
+        if len(gpus) + number > MAX_GPUS or not 0 < total <= MAX_MEMORY:
             raise ValueError(
                 f"{shorthand.strip()!r} is out of range: a node has at most {MAX_GPUS} GPUs, each "
                 "with more than 0 bytes and at most 1024 TiB."

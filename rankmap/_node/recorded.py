@@ -31,6 +31,7 @@ from rankmap._vendors import joined
 
 MAX_GPUS = 1024
 MAX_THREADS = 16384
+MAX_MEMORY = 1 << 50  # of a GPU or of the host, so that sums over all the GPUs stay in 64 bits
 _HOST = "host"  # an account, beside the GPUs' UUIDs
 
 

@@ -50,6 +50,7 @@ def add_hooks(module: Any, split: Split, meshes: Meshes) -> None:
 
     torch's `parallelize_module` won't do: it takes the ranks' parts to be equal, unties tied
     parameters, gathers in a way that crashes gloo on a GPU, and has hooks that can't be pickled.
+    A model that is saved whole names these hooks, so they must keep their names and arguments.
     """
     if split.dim is not None:
         module.register_forward_pre_hook(partial(_enter, split, meshes))

@@ -152,3 +152,20 @@ def test_what_a_rank_sends_does_not_grow_with_the_nodes(cluster):
     sizes = [bytes_for_a_budget(cluster, nodes) for nodes in (1, 2, 4)]
     assert sizes[0] > 0
     assert sizes == [sizes[0]] * 3
+
+
+def test_a_rank_that_can_open_no_file_at_its_first_collective_call_tells_the_others(cluster):
+    code = """
+        import resource
+        rankmap.nbytes_avail_mapper()
+        comm.Dup().alltoall([0, 0])  # so that MPI has opened all that it needs
+        before = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if rank == 1:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, before[1]))
+        outcome = failure(rankmap.nbytes_avail_mapper, comm)
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+        report(outcome)
+    """
+    told, own = cluster.nvidia(1).job(2, code, env={"RANKMAP_TIMEOUT": "10"})
+    assert f"rank 1 on {HOST} failed in nbytes_avail_mapper" in told
+    assert "Too many open files" in own

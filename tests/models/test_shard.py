@@ -374,3 +374,16 @@ def test_a_sharded_model_can_be_copied_and_saved_whole(cluster):
     """
     first, second = cluster.job(2, COMPARE + code)
     assert first == second == [first[0]] * 3
+
+
+def test_a_model_that_an_earlier_version_saved_whole_runs_and_saves_again(cluster):
+    """Two linear layers whose values count up from 0, with `forward` as their `generate`."""
+    code = f"""
+    import torch
+    rankmap.init_torch_distributed(comm)
+    model = torch.load(f"{ROOT}/tests/data/sharded-model/{{rank}}.pt", weights_only=False)
+    torch.save(model, f"{{rank}}.pt")
+    twins = model, torch.load(f"{{rank}}.pt", weights_only=False)
+    report([twin.generate(torch.ones(1, 4)).tolist() for twin in twins])
+    """
+    assert cluster.job(2, code) == [[[[2548, 6741, 10934, 15127]]] * 2] * 2
