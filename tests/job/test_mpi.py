@@ -106,6 +106,7 @@ def test_2500_communicators_made_and_freed_leak_nothing(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1000)
 def test_100000_calls_grow_no_memory_descriptors_or_communicators(cluster):
     code = """
         import psutil
@@ -124,7 +125,7 @@ def test_100000_calls_grow_no_memory_descriptors_or_communicators(cluster):
         before, after = repeat(1000), repeat(100_000)
         report([late - early for early, late in zip(before, after)])
     """
-    for memory, descriptors, communicators in cluster.nvidia(1).job(2, code):
+    for memory, descriptors, communicators in cluster.nvidia(1).job(2, code, timeout=900):
         assert memory < 400_000  # under 4 bytes a call
         assert (descriptors, communicators) == (0, 0)
 

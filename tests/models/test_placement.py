@@ -195,7 +195,8 @@ def test_ranks_that_have_bound_to_the_freest_gpu_still_fit_unequal_models(cluste
     rankmap.bind(comm, policy="freest")
     report(rooms([14, 2][rank], comm, overhead=1))
     """
-    assert cluster.nvidia(Card(24 * GIB)).job(2, LAYERS + code) == [[[0, 17868]], [[0, 5580]]]
+    results = cluster.nvidia(Card(24 * GIB)).with_runtime().job(2, LAYERS + code)
+    assert results == [[[0, 17868]], [[0, 5580]]]
 
 
 def test_a_ranks_earlier_model_takes_no_part_of_its_room(cluster):
