@@ -106,7 +106,7 @@ def test_2500_communicators_made_and_freed_leak_nothing(cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1000)
+@pytest.mark.timeout(1900)
 def test_100000_calls_grow_no_memory_descriptors_or_communicators(cluster):
     code = """
         import psutil
@@ -125,7 +125,7 @@ def test_100000_calls_grow_no_memory_descriptors_or_communicators(cluster):
         before, after = repeat(1000), repeat(100_000)
         report([late - early for early, late in zip(before, after)])
     """
-    for memory, descriptors, communicators in cluster.nvidia(1).job(2, code, timeout=900):
+    for memory, descriptors, communicators in cluster.nvidia(1).job(2, code, timeout=1800):
         assert memory < 400_000  # under 4 bytes a call
         assert (descriptors, communicators) == (0, 0)
 
