@@ -62,8 +62,10 @@ def test_a_run_that_does_not_use_it_loads_and_starts_nothing(cluster):
     loaded = set(run.ranks[0]["loaded"])
     assert {name for name in loaded if "_core" not in name} <= {
         "rankmap._pytest_plugin",
+        # These are only the names that stored pickles ask for.
         *("rankmap._autobatch", "rankmap._errors", "rankmap._records", "rankmap._rules.shares"),
         *("rankmap._budget", "rankmap._device", "rankmap._rules", "rankmap._rules.search"),
+        *("rankmap.models._hooks", "rankmap.models._sampling"),
     }
     assert ("rankmap._pytest_plugin" in loaded, cluster.log("cuInit")) == (True, [])
     assert "rankmap:" not in run.text
