@@ -12,6 +12,7 @@ from typing import Any
 _MODULES = "_autobatch", "_budget", "_device", "_errors", "_records"
 _IN_FOLDERS = "_rules", "_rules.search", "_rules.shares", "models._hooks", "models._sampling"
 _RECORDS = "Bracket", "Choice", "Gpu", "Pool", "Shares", "Spread", "Term"
+_OF_SHARDED_MODELS = "Meshes", "_enter", "_leave", "_generate"  # in one that was saved whole
 
 
 class _OldRecord(tuple[Any, ...]):
@@ -26,12 +27,7 @@ def _nothing(*arguments: Any) -> None:
 def __getattr__(name: str) -> Any:
     if name in _RECORDS:
         return _OldRecord
-    if name in (
-        "Meshes",
-        "_enter",
-        "_leave",
-        "_generate",
-    ):  # in a sharded model that was saved whole
+    if name in _OF_SHARDED_MODELS:
         return getattr(import_module("rankmap.models._shard"), name)
     if name == "_finished":  # one more hook of such a model, which has nothing left to do
         return _nothing
