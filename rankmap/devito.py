@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, reduce, wraps
 from importlib import import_module
@@ -23,6 +23,7 @@ from rankmap._core.records import Assignment, Gpu
 from rankmap._core.text import count, gpu_on_host, host_name, setting
 from rankmap._job.signals import collective
 from rankmap._job.teams import Comm
+from rankmap._memory.claiming import leave_record
 from rankmap._node.machine import Machine
 from rankmap._placement import own
 from rankmap._placement.device import Device, visible_ordinal
@@ -149,6 +150,8 @@ def _replacements(devito: SimpleNamespace) -> list[tuple[type, str, object]]:
                 raise
         arguments = devito.prepare(op, *positional, **given)
         arguments._rankmap_chose = given["deviceid"] if chooses else _NO_CHOICE
+        if not given.get("estimate_memory"):
+            _tell_the_other_ranks(devito, arguments)
         return arguments
 
     @wraps(devito.apply)
@@ -239,6 +242,20 @@ def _device_of(devito: SimpleNamespace, arguments: Any) -> Device:
             named = mine
     _suitable_gpu(devito, arguments, named)
     return Device(named, machine.simulated)
+
+
+def _tell_the_other_ranks(devito: SimpleNamespace, arguments: Any) -> None:
+    """Leave a record, since a `deviceid` may put this rank where no policy would."""
+    state = PROCESS.state()
+    if not _kind_of(devito, arguments) or state.machine.simulated:
+        return
+    with suppress(RankmapError):  # that is for the Operator or its budget to report
+        caller = state.caller()
+        if caller.relatives.launch.local_size > 1:
+            uuids = {_device_of(devito, arguments).uuid}
+            if record := state.claims.own_record(caller.relatives.key):
+                uuids.update(record.gpus)  # its arrays may still be on an earlier Operator's GPU
+            leave_record(caller, uuids, ExitStack())
 
 
 def _named(machine: Machine, arguments: Any, deviceid: int) -> Assignment:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 
-from rankmap._core.errors import byte_count
+from rankmap._core.errors import Size, byte_count
 from rankmap._core.text import count
 from rankmap._node.recorded import AllocatingMachine
 from rankmap._placement.own import own_assignment
@@ -19,7 +19,7 @@ class _Simulation:
     def __init__(self, machine: AllocatingMachine, state: State) -> None:
         self._machine, self._state = machine, state
 
-    def allocate(self, nbytes: int | str) -> object:
+    def allocate(self, nbytes: Size) -> object:
         """Take memory of this rank's device, until the result is dropped.
 
         No real memory is taken, and other ranks don't see it. It keeps to the caps that
@@ -54,7 +54,7 @@ def simulate(
     machine: str | os.PathLike[str],
     *,
     mask: str | None = None,
-    used: int | str | Iterable[int | str] = 0,
+    used: Size | Iterable[Size] = 0,
 ) -> Iterator[_Simulation]:
     """Answer every rankmap call in this process from a simulated machine, until the block ends.
 

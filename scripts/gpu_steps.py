@@ -199,6 +199,25 @@ def shares_before_a_context(me):
 
 
 @step(ranks=2, frameworks=BOTH)
+def asked_again(me):
+    """Each rank in turn asks alone, uses most of its share, drops that and asks again."""
+    rankmap.bind(me.comm)
+    shares = []
+    for turn in 0, 1, 0, 1:
+        me.barrier()
+        if turn == me.rank:
+            avail = rankmap.nbytes_avail_mapper()
+            shares.append(avail["device"])
+            me.empty(shares[-1] * 9 // 10)
+    me.barrier()
+    said = " and then ".join(f"{nbytes // MIB} MiB" for nbytes in shares)
+    if "errs low" in avail.explain():
+        return f"{said}; the driver doesn't tell a process's own use here"
+    assert 0.99 * shares[0] <= shares[1] <= 1.01 * shares[0], said
+    return said
+
+
+@step(ranks=2, frameworks=BOTH)
 def limit_memory(me):
     rankmap.bind(me.comm, limit_memory=True)
     me.barrier()
@@ -487,13 +506,15 @@ def claims(me):
 
 
 def jax_on_its_share(share, exact):
-    """Fill nine tenths of the share, and show that JAX refuses a fifth more."""
+    """Fill nine tenths of the share with three arrays, and show that JAX refuses a fifth more."""
     import jax
 
-    blocks = [jax.numpy.zeros(256 * MIB, "uint8") for _ in range(share * 9 // 10 // (256 * MIB))]
+    blocks = [jax.numpy.zeros(share * 3 // 40, "float32") for _ in range(3)]
+    square = jax.numpy.ones((1024, 1024))
+    (square @ square).block_until_ready()  # cuBLAS must find room beside the pool
     assert jax.block_until_ready(blocks)[0].devices() == {rankmap.physical_device().to_jax()}
     limit = blocks[0].device.memory_stats()["bytes_limit"]
-    assert 0.97 * share <= limit <= share + (0 if exact else CONTEXT), (limit, share)
+    assert share <= limit <= share + (2 * MIB if exact else CONTEXT), (limit, share)
     try:
         jax.numpy.zeros(share // 5, "uint8").block_until_ready()
     except Exception as error:
@@ -512,7 +533,7 @@ def jax_shares(me):
     me.barrier()
     held, said = jax_on_its_share(share, exact=me.comm is not None)
     me.barrier()
-    return f"{said}, with {len(held)} blocks of 256 MiB on each rank"
+    return f"{said}, with {len(held)} large arrays on each rank"
 
 
 @step(frameworks=BOTH)

@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import rankmap
+from tests.claimants import SPENDING
 from tests.cluster import Cluster, Mpi
 from tests.driver.build import build
 from tests.driver.hardware import GIB, Card
@@ -212,6 +213,51 @@ def shares(machines):
     cluster = machines.stand_in(Card(80 * GIB))
     ours, theirs = cluster.job(2, code, env={"CUDA_VISIBLE_DEVICES": "0"})[0]
     yield 0.95 <= ours <= 1, f"sum of 2 shares / free: rankmap {ours:.3f}, Devito {theirs:.3f}"
+
+
+def asking_again(machines):
+    code = """
+        import torch
+        def by_hand():
+            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            return (torch.cuda.mem_get_info()[0] + cached) // comm.size
+        def lowest(ask):
+            torch.cuda.empty_cache()
+            shares = []
+            for _ in range(100):
+                comm.Barrier()
+                shares.append(ask())
+                comm.Barrier()
+                torch.empty(shares[-1] * 9 // 10, dtype=torch.uint8, device="cuda")
+            return min(shares) / shares[0]
+        rankmap.bind(comm)
+        report([lowest(lambda: rankmap.nbytes_avail_mapper()["device"]), lowest(by_hand)])
+    """
+    for ranks, who in (1, "1 rank"), (2, "2 ranks"):
+        results = machines.stand_in(Card(80 * GIB)).with_runtime().job(ranks, code)
+        ours, theirs = map(min, zip(*results, strict=True))
+        figures = f"rankmap {ours:.1%}, free + the pool's free bytes {theirs:.1%}"
+        yield ours >= 0.99, f"the lowest of 100 shares / the first, on {who}: {figures}"
+
+
+def ensemble(machines):
+    code = """
+        import time
+        def in_use(ask):
+            time.sleep(2 * rank)
+            assert take(ask())
+            comm.Barrier()
+            memory = rankmap.memory()
+            comm.Barrier()
+            drop()
+            comm.Barrier()
+            return memory.used / (memory.used + memory.free)
+        ours = in_use(lambda: rankmap.nbytes_avail_mapper()["device"])
+        report([ours, in_use(lambda: rankmap.memory().free // comm.size)])
+    """
+    ours, theirs = machines.stand_in(Card(80 * GIB)).job(4, code, before=SPENDING)[0]
+    figures = f"rankmap {ours:.1%}, a quarter of what is free {theirs:.1%}"
+    yield ours >= 0.97, f"the GPU that 4 members use, which start 2 s apart: {figures}"
 
 
 def batches(machines):
@@ -415,6 +461,8 @@ def main():
         measure.__name__: measure
         for measure in (
             *measures,
+            asking_again,
+            ensemble,
             autobatch,
             costs,
             preview,

@@ -4,16 +4,25 @@ import json
 import subprocess
 import sys
 
+# `take` allocates as a C solver would, and `drop` frees the last block that it took.
+SPENDING = """
+import ctypes
+blocks = []
+def take(nbytes):
+    block, driver = ctypes.c_void_p(), ctypes.CDLL("libcuda.so.1")
+    if driver.cudaMalloc(ctypes.byref(block), ctypes.c_size_t(nbytes)):
+        return False
+    blocks.append(block)
+    return True
+def drop():
+    return not ctypes.CDLL("libcuda.so.1").cudaFree(blocks.pop())
+def bind(**options):
+    return rankmap.bind(**options).physical_index
+def share(comm=None):
+    return rankmap.nbytes_avail_mapper(comm)["device"] // MIB
+"""
 SERVER = """
-    import ctypes
     rankmap.bind, rankmap.nbytes_avail_mapper
-    def take(nbytes):
-        block, driver = ctypes.c_void_p(), ctypes.CDLL("libcuda.so.1")
-        return not driver.cudaMalloc(ctypes.byref(block), ctypes.c_size_t(nbytes))
-    def bind(**options):
-        return rankmap.bind(**options).physical_index
-    def share():
-        return rankmap.nbytes_avail_mapper()["device"] // MIB
     for line in sys.stdin:
         try:
             answer = eval(line)
@@ -27,7 +36,7 @@ class Claimant:
     """A lone process that evaluates what it is sent."""
 
     def __init__(self, cluster, through=(), **options):
-        command = [*through, sys.executable, cluster.script(SERVER)]
+        command = [*through, sys.executable, cluster.script(SERVER, SPENDING)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen(command, env=cluster.env, **pipes, **options)
 

@@ -35,7 +35,7 @@ INHERITED = re.compile(
     r"(OMPI|PMIX?|MPI|MPI4PY|HYDRA|MV2|MVP|PALS|JSM|FLUX|SLURM|TORCHELASTIC|MASTER|LOCAL|RANKMAP)_.*"
     r"|(NODE_)?RANK|WORLD_SIZE|CUDA_(VISIBLE|DEVICE|MPS)_.*|(HIP|ROCR)_VISIBLE_DEVICES|FORCE_COLOR|NCCL_.*"
     r"|(G?OMP|KMP|MPICH_GPU)_.*|UCX_NET_DEVICES|FI_CXI_DEVICE_NAME"
-    r"|ZE[SL]?_.*|ONEAPI_DEVICE_SELECTOR"
+    r"|ZE[SL]?_.*|ONEAPI_DEVICE_SELECTOR|PYTEST_XDIST_.*"
     r"|(JAX|XLA)_.*|ACC_DEVICE_NUM|CUPY_GPU_MEMORY_LIMIT|PYTORCH_(\w+_)?ALLOC_CONF"
 )
 
@@ -175,7 +175,7 @@ class Cluster:
         usable = [gpu for gpu in gpus if gpu.can_open]
         uuids = [f"GPU-{gpu.unique_id:016x}" for gpu in usable]
         write_node(
-            self.folder / "node", [Card(g.total or g.gtt, g.used) for g in usable], {}, uuids
+            self.folder / "node", [Card(g.total or g.gtt, g.used, 0) for g in usable], {}, uuids
         )
         self._use(["hip"])
         return self.files(amd_files(gpus))

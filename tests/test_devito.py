@@ -216,6 +216,18 @@ def test_shares_add_up_where_devito_does_not_use_mpi(cluster):
     assert results == [[HALF] * 4, [WHOLE] * 2, [HALF] * 2, [16 * GIB] * 4]
 
 
+def test_shares_add_up_where_only_some_ranks_name_a_deviceid(cluster):
+    code = """
+        install()
+        op, given = operator(), {"deviceid": 0} if rank else {}
+        runs_on(op, **given)
+        comm.Barrier()
+        report([share(op, **given) // MIB, runs_on(op, **given)])
+        comm.Barrier()
+    """
+    assert cluster.nvidia(2).job(2, program(code), timeout=90) == [[3500, 0]] * 2
+
+
 @pytest.mark.any_mpi
 def test_two_ranks_on_one_gpu_get_integers_that_add_up(cluster):
     code = """

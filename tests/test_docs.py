@@ -19,7 +19,7 @@ def test_the_readmes_code(cluster, gpus):
         cluster.nvidia(gpus)
     (code,) = blocks("python")
     results = cluster.job(2, f"{code}\nreport([device.kind, cells])")
-    assert results == [["cuda", 3532 << 15] if gpus else ["cpu", 32 << 25]] * 2
+    assert results == [["cuda", 3500 << 15] if gpus else ["cpu", 32 << 25]] * 2
 
 
 def test_the_readmes_output_is_what_check_prints(cluster):

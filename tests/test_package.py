@@ -78,7 +78,8 @@ LAYERS = [
 # These decide from records alone, so their tests are tables.
 PURE = """
     _core/errors _core/fields _core/records
-    _node/slurm _job/launcher_table _job/launchers _memory/ledger _memory/shares
+    _node/slurm _job/launcher_table _job/launchers 
+    _memory/entries _memory/ledger _memory/levels _memory/shares
     _placement/dealing _placement/freest _placement/nearness
     _placement/plan _placement/policies _placement/requests _placement/whole_node
     _cli/findings _cli/reports models/_footprint models/_packing
@@ -173,6 +174,7 @@ def test_only_an_extra_or_a_heavy_library_is_imported_inside_a_function():
     heavy += " rankmap._cli.check_report"  # rich
     heavy += " rankmap._node.loading"  # xml
     heavy += " rankmap._job.mpi rankmap._job.store"  # for mpi4py and for torch
+    heavy += " rankmap._job.node_team"  # multiprocessing's connections
     heavy += " rankmap._cli.drawing rankmap._cli.report_plot"  # matplotlib
     functions = (n for t in SOURCE.values() for n in ast.walk(t) if isinstance(n, ast.FunctionDef))
     names = {name for function in functions for name, _ in imports_of(function)}

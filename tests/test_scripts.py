@@ -29,7 +29,7 @@ def test_gpu_check_on_one_gpu_with_no_mpi_library_and_no_network(cluster):
     skipped = [name for name, status in statuses(done).items() if status != "ok"]
     need_kernels = "search_with_adam", "join_on_a_full_gpu", "workload", "shard"
     assert skipped == [f"{name} (torch)" for name in need_kernels] + ["jax_shares (jax)", "devito"]
-    assert "context (torch): 500 MiB" in done.stdout
+    assert "context (torch): 532 MiB" in done.stdout
     assert "largest_block (torch): 34.0 MiB of the 7692 MiB free can't" in done.stdout
     assert (cluster.folder / "out/report.txt").read_text() == done.stdout
     assert "H100" in cluster.check("--simulate", "out/machine.json").stdout

@@ -72,7 +72,7 @@ def concatenate(parts):
     return Array(b"".join(parts))
 """
 FRAMEWORK = """
-import toylib, warnings
+import toylib
 from rankmap import _frameworks
 _frameworks.__path__.append(os.path.abspath("adapters"))
 _frameworks.FRAMEWORKS.append("toylib")
@@ -81,17 +81,17 @@ _frameworks.FRAMEWORKS.append("toylib")
 
 LIMIT = """
 from rankmap._memory import reading
-from rankmap._memory.ledger import Entry, Pool, context_charge
+from rankmap._memory.entries import Pool
 
 others = reading._View._pools_of
 
-def with_a_quota(view, gpu, has_context, look):
+def with_a_quota(view, gpu, own, now):
     "The job's ranks on one GPU may hold 4 GiB together."
-    yield from others(view, gpu, has_context, look)
-    held = look.held_by(lambda pid: pid == os.getpid() or view.caller.job.has(pid)) or 0
+    yield from others(view, gpu, own, now)
+    held = now.looks[gpu.uuid].held_by(lambda pid: pid == os.getpid() or view.caller.job.has(pid)) or 0
     key = f"quota of {gpu.uuid}"
     pool = Pool(key, "device", "cap", "gpu", 4 * GIB - held, 4 * GIB, is_the_jobs=True)
-    yield pool, Entry("rank", key, label="the quota", context=context_charge(has_context))
+    yield pool, own._replace(label="the quota")
 
 reading._View._pools_of = with_a_quota
 """
@@ -117,7 +117,7 @@ def test_a_limit_holds_in_every_answer_and_others_claims_stay_out_of_it(cluster)
     """
     with Claimant(cluster.nvidia(Card(40 * GIB))) as stranger:
         stranger("bind(need='6GiB')")
-        assert cluster.job(2, code, before=LIMIT) == [[(4096 - 2 * 564) // 2, True]] * 2
+        assert cluster.job(2, code, before=LIMIT) == [[(4096 - 2 * 589) // 4 * 2, True]] * 2
 
 
 @pytest.mark.torch
@@ -182,16 +182,16 @@ def with_toylib(cluster):
 
 def test_a_framework_that_has_no_cap(with_toylib):
     code = """
-        with warnings.catch_warnings(record=True) as caught:
-            rankmap.bind(comm, limit_memory=True)
+        error = failure(rankmap.bind, comm, limit_memory=True)
+        rankmap.bind(comm)
         assert rankmap.memory().cached == 0
         assert rankmap.max_batch_size(lambda size: None, comm, max_size=4) == 4
         assert rankmap.AutoBatch(2).map(toylib.Array, b"abcde") == b"abcde"
-        report([toylib.device, *(str(each.message) for each in caught)])
+        report([toylib.device, error])
     """
-    warning = "limit_memory can't cap toylib, which has no limit."
+    error = "BindError: limit_memory can't cap toylib: it has no limit.\nLeave limit_memory out."
     results = with_toylib.nvidia(2).job(3, code, before=FRAMEWORK)
-    assert results == [[ordinal, warning] for ordinal in (0, 1, 0)]
+    assert results == [[ordinal, error] for ordinal in (0, 1, 0)]
 
 
 @pytest.mark.parametrize("step", [1, -1])

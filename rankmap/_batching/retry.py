@@ -12,6 +12,7 @@ from rankmap._batching.oom import is_oom, is_size_limit, linked
 from rankmap._core.errors import (
     DoesNotFitError,
     RankmapError,
+    Size,
     byte_count,
     describe_error,
     whole_number,
@@ -124,7 +125,7 @@ class Caps:
         self._seen: set[str] = set()
         self.any_holds = False
         for each, share in self._limits:
-            if each.gpu and (lift := machine.cap(each.gpu, share, loosen=False)):
+            if each.gpu and (lift := machine.cap(each.gpu, share)):
                 restore.callback(lift)
                 self.any_holds = True
 
@@ -137,7 +138,7 @@ class Caps:
             self._seen.add(framework.name)
             for mine, share in self._limits:
                 is_its_kind = mine.gpu and framework.kind() == mine.gpu.kind
-                if is_its_kind and (lift := framework.cap(mine.ordinal, share, loosen=False)):
+                if is_its_kind and (lift := framework.cap(mine.ordinal, share)):
                     self._restore.callback(lift)
                     self.any_holds = True
 
@@ -153,12 +154,8 @@ def on_unified_memory() -> Iterator[bool]:
             mine = own_assignment(state, caller.launch)
             if mine.gpu and mine.gpu.unified:
                 is_safe = False
-                shares = shares_of(caller, mine)
-                # What an earlier call left cached is shared too, or the cap would creep upwards.
-                ours = _frameworks.built_for(mine.gpu.kind)
-                cached = sum(each.cached(mine.ordinal) for each in ours)
-                others = cached - cached // shares.sharers["device"]
-                caps = Caps(state.machine, mine, [n - others for n in shares.of_devices], restore)
+                shares = [each.fresh for each in shares_of(caller, mine).of_gpus]
+                caps = Caps(state.machine, mine, shares, restore)
                 caps.cover_imported_frameworks()
                 is_safe = caps.any_holds
         yield is_safe
@@ -171,7 +168,7 @@ def max_batch_size(
     *,
     start: int = 1,
     max_size: int | None = None,
-    reserve: int | str | None = None,
+    reserve: Size | None = None,
 ) -> int:
     """Find the largest batch that runs on all ranks at once. Collective.
 
@@ -238,7 +235,6 @@ def _caps_for_a_search(team: Team, restore: ExitStack, bounded: bool, reserve: i
             "kernel kills a process that runs out.\nPass a size that is safe to try."
         )
     clear_up()
-    team.barrier()  # every cache is empty before any rank reads what is free
     shares = shares_of(caller, mine)
     complaint = ""
     if mine.gpu and reserve and reserve >= min(shares.of_devices):
@@ -248,11 +244,9 @@ def _caps_for_a_search(team: Team, restore: ExitStack, bounded: bool, reserve: i
         )
     if complaint := team.first_complaint(complaint):
         raise DoesNotFitError(complaint)
-    on_gpus = [each for each in shares.divisions if each.pool.tier == "device"]
-    is_shared = any(each.sharers > 1 or each.claimed or each.claimants for each in on_gpus)
     # On unified memory the kernel may kill before the allocator refuses.
-    if mine.gpu and (reserve or is_shared or shares.unified):
-        return Caps(state.machine, mine, [share - reserve for share in shares.of_devices], restore)
+    if mine.gpu and (reserve or shares.is_shared or shares.unified):
+        return Caps(state.machine, mine, [each.fresh - reserve for each in shares.of_gpus], restore)
     return None
 
 

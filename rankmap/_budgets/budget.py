@@ -4,16 +4,17 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, SupportsIndex
+from typing import Any
 
-from rankmap._core.errors import folder_path, public, whole_number
+from rankmap._core.errors import Size, byte_count, folder_path, public
 from rankmap._core.records import MOST_BYTES
 from rankmap._core.text import size
 from rankmap._frameworks import allocators_on
 from rankmap._job.signals import collective
 from rankmap._job.team import Team
 from rankmap._job.teams import Comm
-from rankmap._memory.ledger import Division, Pool
+from rankmap._memory.entries import Pool
+from rankmap._memory.ledger import Division
 from rankmap._memory.shares import TIERS, Shares, explain
 from rankmap._placement.device import Device, assignment_of, physical_device
 from rankmap._placement.own import among_own, own_assignment
@@ -123,7 +124,7 @@ class Budget(Mapping[str, int]):
 
     @property
     def sharers(self) -> Mapping[str, int]:
-        """The number of ranks on the pool that sets each share."""
+        """The number of processes that divide the pool that sets each share."""
         return MappingProxyType(self._sharers)
 
     @property
@@ -173,19 +174,21 @@ def nbytes_avail_mapper(
     comm: Comm = None,
     *,
     device: Device | None = None,
-    reserve: Mapping[str, SupportsIndex] | None = None,
+    reserve: Mapping[str, Size] | None = None,
     scratch: str | os.PathLike[str] | None = None,
 ) -> Budget:
     """Return this rank's share of its device, its host and its scratch folder. Collective.
 
-    Every rank can allocate its whole share at once. Other processes' claims are taken off.
+    Every rank can allocate its whole share at once, whenever it asked. The imported frameworks
+    first give back what they hold unused. Other processes' claims are taken off, and no share is
+    above a cap that is in force.
 
     Args:
-        comm: The ranks that ask together: an mpi4py communicator or a torch process group. Ranks on
-            this node that it lacks are assumed to be sharers too. With None no message is sent, and
-            `min`, `max` and `sum` cover this rank alone.
+        comm: The ranks that ask together: an mpi4py communicator or a torch process group. The job's
+            other processes on this node keep their parts. With None no message is sent, and `min`,
+            `max` and `sum` cover this rank alone.
         device: The device to ask about. The default is this rank's.
-        reserve: Bytes that this rank already plans to use, such as `{"host": 1 << 30}`.
+        reserve: What this rank already plans to use, such as `{"host": "1GiB"}`.
         scratch: The folder that "disk" is about. The default is the temporary one.
 
     Returns:
@@ -236,7 +239,7 @@ def _reduce(team: Team, shares: Shares, abstains: bool) -> list[list[int]]:
     return [lows, highs, sums]
 
 
-def _planned(reserve: Mapping[str, SupportsIndex] | None) -> dict[str, int]:
+def _planned(reserve: Mapping[str, Size] | None) -> dict[str, int]:
     if reserve is None:
         return {}
     if not isinstance(reserve, Mapping):
@@ -246,4 +249,4 @@ def _planned(reserve: Mapping[str, SupportsIndex] | None) -> dict[str, int]:
             raise ValueError(
                 f"reserve has the unknown key {key!r}; the keys are {', '.join(TIERS)}."
             )
-    return {key: whole_number(f"reserve[{key!r}]", value, 0) for key, value in reserve.items()}
+    return {key: byte_count(f"reserve[{key!r}]", value) for key, value in reserve.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from rankmap._core.errors import DoesNotFitError, byte_count, whole_number
+from rankmap._core.errors import DoesNotFitError, Size, byte_count, whole_number
 from rankmap._core.text import host_name, size
 from rankmap._job.signals import collective
 from rankmap._job.teams import Comm
@@ -15,7 +15,7 @@ _CURES = "Use fewer or smaller items, more GPUs, or free the ones that you have.
 
 
 @collective
-def split(count: int, nbytes_each: int | str, comm: Comm = None) -> range:
+def split(count: int, nbytes_each: Size, comm: Comm = None) -> range:
     """Give this rank a run of `count` items, as evenly as the device shares allow. Collective.
 
     Args:

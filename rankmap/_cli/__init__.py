@@ -4,6 +4,7 @@ import argparse
 import errno
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -11,7 +12,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NoReturn, TextIO, cast
 
-from rankmap._core.records import GpuCount
+from rankmap._core.errors import byte_count
+from rankmap._core.records import MIB, GpuCount
 from rankmap._core.text import plain
 
 _COMMANDS = {
@@ -102,6 +104,17 @@ def gpu_count(text: str) -> GpuCount:
     if text != "all" and not (text.isascii() and text.isdecimal() and len(text) < 10):
         raise argparse.ArgumentTypeError(f"{text!r} is neither a number from 0 up nor 'all'")
     return "all" if text == "all" else int(text)
+
+
+def size_in(flag: str, text: str) -> int:
+    """A size from the command line, where a scheduler's users may mean megabytes by a number."""
+    bare = re.fullmatch(r"[0-9]{1,18}(\.[0-9]*)?", text.strip())
+    if bare and 0 < float(bare[0]) < MIB:
+        raise ValueError(
+            f"{flag} is {bare[0]}, which as a number of bytes is under 1 MiB.\nAdd a unit, as in "
+            f"{bare[0]}MiB or {bare[0]}GiB."
+        )
+    return byte_count(flag, text)
 
 
 def check_picture(flag: str, path: str, draws: bool = True) -> None:

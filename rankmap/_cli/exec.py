@@ -11,16 +11,18 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from rankmap import _frameworks
-from rankmap._cli import Parser, complain, gpu_count
+from rankmap._cli import Parser, complain, gpu_count, size_in
 from rankmap._core import processes
 from rankmap._core.errors import RankmapError, byte_count, seconds
-from rankmap._core.records import Assignment
+from rankmap._core.records import MOST_BYTES, Assignment
 from rankmap._core.text import plain, ranges
-from rankmap._memory.ledger import WRAPPER
-from rankmap._memory.reading import Caller
+from rankmap._memory.caller import Caller
+from rankmap._memory.claiming import leave_record
+from rankmap._memory.entries import WRAPPER
 from rankmap._node import cpus, pci
 from rankmap._node.machine import update
-from rankmap._placement.applying import isolation, limits_of
+from rankmap._placement.applying import isolation
+from rankmap._placement.caps import limits_of
 from rankmap._placement.plan import POLICIES
 from rankmap._placement.planning import Claiming, own_part
 from rankmap._placement.process import PROCESS
@@ -71,22 +73,27 @@ def main(argv: list[str]) -> int:
 
 def _own_part(caller: Caller, options: Namespace) -> Assignment:
     """A dry run neither claims nor waits."""
-    need = None if options.need is None else byte_count("--need", options.need)
+    need = None if options.need is None else size_in("--need", options.need)
     wanted = Request(gpus=options.gpus, need=need, wants_cores=options.pin_cpus)
     claiming = Claiming(WRAPPER, ExitStack(), seconds("--wait", options.wait))
-    return own_part(caller, options.policy, wanted, None if options.dry_run else claiming)
+    mine = own_part(caller, options.policy, wanted, None if options.dry_run else claiming)
+    # A lone program has nobody to tell, and couldn't remove the record as it ends.
+    if caller.relatives.launch.local_size > 1 and not options.dry_run:
+        leave_record(caller, (gpu.uuid for gpu in mine.gpus), ExitStack(), is_wrapper=True)
+    return mine
 
 
 def _caps(caller: Caller, mine: Assignment, program: str) -> dict[str, str]:
     """A variable holds for all of a rank's GPUs, so it has the least of their shares."""
-    shares = shares_of(caller, mine).of_devices
+    adapters = _frameworks.adapters() if mine.gpu else []
+    headroom = sum(each.headroom_for(os.environ, program) for each in adapters)
+    shares, most = shares_of(caller, mine, {"device": headroom}), MOST_BYTES
     if users_cap := os.environ.get(_BYTES):
-        shares = [min(share, byte_count(_BYTES, users_cap)) for share in shares]
-    settings = {_BYTES: str(min(shares))}
-    if mine.gpu:
-        limits = limits_of(caller.machine, mine, shares)
-        for adapter in _frameworks.adapters():
-            settings |= adapter.exported(limits, os.environ, program)
+        most = byte_count(_BYTES, users_cap)
+    settings = {_BYTES: str(min(most, *shares.of_devices))}
+    limits = [each._replace(share=min(most, each.share)) for each in limits_of(mine, shares)]
+    for adapter in adapters:
+        settings |= adapter.exported(limits, os.environ, program)
     return settings
 
 

@@ -23,8 +23,10 @@ from rankmap._job import launcher_table
 from rankmap._job.team import ALONE, Team
 from rankmap._job.teams import Comm
 from rankmap._memory import shares
+from rankmap._memory.caller import Caller
 from rankmap._memory.ledger import Ledger, merged
-from rankmap._memory.reading import Caller, read_ledger
+from rankmap._memory.members import Members
+from rankmap._memory.reading import read_ledger
 from rankmap._node import pci
 from rankmap._node.machine import Machine
 from rankmap._placement import policies
@@ -35,7 +37,7 @@ from rankmap._placement.plan import plan_node
 from rankmap._placement.planning import own_part, with_cores, with_topology
 from rankmap._placement.process import PROCESS, State
 from rankmap._placement.requests import Request
-from rankmap._placement.sharers import ranks_outside, seats_of, shares_of
+from rankmap._placement.sharers import Outsiders, seats_of, shares_of
 
 Errors = list[tuple[str, str]]
 _NO_DEVICE = Assignment()
@@ -72,7 +74,7 @@ def this_rank(team: Team, state: State, options: Namespace) -> RankReport:
     # Where the plan needs no messages, one rank's fault is no other's.
     is_by_number = options.policy in policies.BY_NUMBER and not counts_differ
     planners = ALONE if is_by_number else team
-    caller = Caller(team, launch, machine, state.job, state.claims)
+    caller = state.caller_at(launch, team)
     wanted = Request(fixed=_NO_DEVICE) if errors else Request(gpus=options.gpus)
     with noting(errors), planners.call("check"):
         planned = own_part(caller._replace(team=planners), options.policy, wanted)
@@ -258,7 +260,7 @@ def _of_node(state: State, local_size: int, options: Namespace) -> list[RankRepo
     if errors:
         return [RankReport(0, "", 0, rank, errors=tuple(errors)) for rank in range(local_size)]
     plan = [planned[rank] for rank in range(local_size)]
-    caller = Caller(ALONE, launch, machine, state.job, state.claims)
+    caller = state.caller_at(launch)
     by_gpus = _by_gpus(caller, visible, plan, options)
     reports = []
     for rank, mine in enumerate(plan):
@@ -293,7 +295,8 @@ def _by_gpus(
     for gpus, view in views.items():
         seats = view.seats[0]
         disk = seats[-1]
-        whole = ledger.adding(ranks_outside(caller, ledger, disk, Assignment()))
+        (outside,) = Outsiders(caller, ledger, Members(caller)).beside(disk, Assignment()).values()
+        whole = ledger.adding(outside)
         own = shares.of_rank(replace(whole, skipped=view.skipped), seats, {})
         reports[gpus] = reports[gpus]._replace(shares=own)
     return reports

@@ -1,12 +1,14 @@
 """The errors that rankmap raises, and the checks of the arguments that users pass."""
 
+import math
 import operator
 import re
 from importlib import import_module
 from numbers import Real
 from os import PathLike, fsdecode
-from typing import Any, TypeVar
+from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 
+Size = SupportsIndex | SupportsFloat | str  # as `byte_count` reads it
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -105,17 +107,35 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def byte_count(name: str, value: Any) -> int:
-    """Return a size as an int. It is a number of bytes, or text such as "20GiB"."""
-    if not isinstance(value, str):
+    """Return a size as an int. It is a number of bytes, or text such as "20GiB".
+
+    A size says what will be taken, so a part of a byte is rounded up.
+    """
+    if isinstance(value, str):
+        return _bytes_in(name, value)
+    if getattr(value, "ndim", None) == 0:  # numpy's numbers, and its arrays of one
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real | SupportsIndex):
+        raise TypeError(
+            f"{name} is {value!r}, a {type(value).__name__}; it must be a number of bytes, or text "
+            "such as '20GiB'."
+        )
+    if isinstance(value, SupportsIndex):
         return whole_number(name, value, 0)
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} is {value}; it must be a finite size, and not negative.")
+    return math.ceil(float(value))
+
+
+def _bytes_in(name: str, text: str) -> int:
     found = re.fullmatch(
-        r"([0-9]{1,18})(\.[0-9]{1,9})? *(?:([KMGT])(?:i?B|i)?|B)?", value.strip(), re.I | re.A
+        r"([0-9]{1,18})(\.[0-9]{1,9})? *(?:([KMGT])(?:i?B|i)?|B)?", text.strip(), re.I | re.A
     )
     if not found or (found[2] and not found[3]):
-        raise ValueError(f"{name} is {value!r}; it must be a number of bytes, or such as '20GiB'.")
+        raise ValueError(f"{name} is {text!r}; it must be a number of bytes, or such as '20GiB'.")
     # GB means GiB, as it does in the names of GPUs.
     whole, fraction, prefix = found.groups("")
-    return int(whole) * unit_of(prefix) + int(float(fraction or 0) * unit_of(prefix))
+    return int(whole) * unit_of(prefix) + math.ceil(float(fraction or 0) * unit_of(prefix))
 
 
 def unit_of(prefix: str) -> int:

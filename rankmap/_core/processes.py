@@ -6,6 +6,7 @@ psutil is a heavy import that a first answer doesn't need, so each function impo
 import os
 import re
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -48,12 +49,12 @@ def environment(pid: int | str = "self") -> dict[str, str]:
     return {name: value for name, sign, value in entries if name and sign}
 
 
-def own_bytes(figure: str) -> int:
-    """One of this process's figures, such as VmRSS, or 0 if the kernel doesn't give it.
+def own_bytes(figure: str, pid: int | str = "self") -> int:
+    """One of a process's figures, such as VmRSS, or 0 if the kernel doesn't give it.
 
     psutil goes by pid, which in a pid namespace that keeps the outer /proc is another process's.
     """
-    found = re.search(rf"\n{figure}:\s+([0-9]+) kB", files.read("/proc/self/status") or "")
+    found = re.search(rf"\n{figure}:\s+([0-9]+) kB", files.read(f"/proc/{pid}/status") or "")
     return int(found[1]) << 10 if found else 0
 
 
@@ -77,6 +78,21 @@ def life_of(pid: int) -> Life | None:
 
 def is_running(pid: int, born: int) -> bool:
     return life_of(pid) == Life(born, None)
+
+
+def token(pid: int) -> str:
+    """What tells a process from all others, also after it has become another program."""
+    namespace, life = 0, life_of(pid)
+    with suppress(OSError):
+        namespace = os.stat("/proc/self/ns/pid").st_ino
+    return f"{namespace}-{pid}-{life.born if life else 0}"
+
+
+def pools_parent() -> int:
+    """The pid of the process that started this one through `multiprocessing`, or 0."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    parent = multiprocessing.parent_process() if multiprocessing else None
+    return int(parent.pid) if parent else 0
 
 
 class Family:

@@ -12,12 +12,14 @@ CONTEXT = 640 * MIB
 MARGIN = 64 * MIB
 PAGE = 2 * MIB  # drivers hand out device memory in these
 
-# What holds some bytes. "cap" and "rlimit" are limits on one process's device and host memory,
+# What holds some bytes. "cap" and "rlimit" are limits on one process's device and host memory.
+# "allocator" is a framework's own limit, and "preset" one of those that `bind` can still raise.
 # "grant" is what a scheduler allows a node's ranks, and "network" is a whole job's file system.
 # "unknown" holds the place of a size that a saved topology doesn't give.
 Kind = Literal[
-    "gpu", "cap", "ram", "cgroup", "grant", "rlimit", "disk", "tmpfs", "network", "unknown"
-]
+    "gpu", "cap", "allocator", "preset", "ram", "cgroup", "grant", "rlimit", "disk", "tmpfs",
+    "network", "unknown"
+]  # fmt: skip
 GpuCount = int | Literal["all"]
 
 

@@ -3,14 +3,17 @@
 Other folders import from this file alone.
 """
 
+import os
 import sys
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from rankmap._core.records import Gpu
-from rankmap._frameworks.base import ArrayLibrary, Framework, Limit, Usage
+from rankmap._core.text import size
+from rankmap._frameworks.base import ArrayLibrary, Cap, Framework, Limit, Usage
 from rankmap._node.machine import Machine
 
 __all__ = ["ArrayLibrary", "Framework", "Limit", "Usage"]
@@ -75,3 +78,43 @@ def allocators_on(machine: Machine, gpu: Gpu | None) -> list[tuple[Framework, in
     if ordinal is None or not machine.may_be_open(gpu, ordinal):
         return []
     return [(each, ordinal) for each in built_for(gpu.kind)]
+
+
+def own_room(machine: Machine, gpu: Gpu, total: int) -> int:
+    """What the frameworks keep of a GPU, unused, for this process."""
+    return sum(each.own_room(ordinal, total) for each, ordinal in allocators_on(machine, gpu))
+
+
+def headroom(machine: Machine, gpu: Gpu) -> int:
+    return 0 if machine.simulated else sum(each.headroom() for each in built_for(gpu.kind))
+
+
+def caps_on(machine: Machine, gpu: Gpu, total: int, skipped: list[str]) -> Iterator[Cap]:
+    """The frameworks' caps on a GPU. One that can't be read adds a line to `skipped`."""
+    if machine.simulated:
+        if in_force := machine.cap_in_force(gpu):
+            yield Cap("the simulated allocator's cap", *in_force)
+        return
+    ordinals = dict(allocators_on(machine, gpu))
+    readers = [partial(each.cap_on, ordinals.get(each)) for each in built_for(gpu.kind)]
+    # Until the program has imported one, it may go on to use any.
+    for read in readers or [partial(each.cap_in, os.environ) for each in adapters()]:
+        try:
+            if cap := read(total):
+                yield cap
+        except ValueError as error:
+            skipped.append(str(error).partition(".\n")[0])
+
+
+def remarks(gpu: Gpu) -> list[str]:
+    """What `explain` says of the frameworks that spend a GPU's share."""
+    spenders = built_for(gpu.kind)
+    lines = [
+        f"the estimate has {size(each.headroom())} for libraries outside {each.name}'s pool"
+        for each in spenders
+        if each.headroom()
+    ]
+    if len(spenders) > 1:
+        names = " and ".join(each.name for each in spenders)
+        lines.append(f"{names} draw on the same share, which is to be spent once")
+    return lines

@@ -2,11 +2,17 @@
 
 import copy
 import math
+import os
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from glob import escape, glob
+from importlib.util import find_spec
+from os import path
 from typing import Any, NamedTuple
 
+from rankmap._core.errors import BindError
 from rankmap._core.text import setting
 
 
@@ -14,13 +20,35 @@ class Limit(NamedTuple):
     """A rank's share of one of its GPUs."""
 
     ordinal: int
-    share: int
-    total: int  # of which a library takes its fraction
+    share: int  # besides what its frameworks hold already
+    total: int  # the runtime's, of which a library takes its fraction
+
+
+class Cap(NamedTuple):
+    """A limit that is in force on a library's pool on one GPU."""
+
+    source: str  # for people to read
+    limit: int
+    spent: int = 0
+    is_preset: bool = False  # the library hasn't read it yet, and `bind` may raise it
 
 
 def fraction_of(limits: Sequence[Limit]) -> float:
-    """One fraction that keeps within every share. It is rounded down, so that it prints exactly."""
-    return min(min(10**6, each.share * 10**6 // max(1, each.total)) for each in limits) / 10**6
+    """The fraction of the GPU with the least. It is rounded up, so that it holds that share."""
+    millionths = min((each.share * 10**6) // max(1, each.total) + 1 for each in limits)
+    return min(1, millionths / 10**6)
+
+
+def packages_named(name: str, env: Mapping[str, str], program: str) -> list[str]:
+    """The folders of a package that a program may import, with the likeliest first."""
+    folders = [folder for folder in env.get("PYTHONPATH", "").split(":") if folder]
+    if found := shutil.which(program):
+        prefix = escape(path.dirname(path.dirname(path.abspath(found))))
+        folders += sorted(glob(f"{prefix}/lib*/python3*/*-packages"))
+    packages = [path.join(folder, name) for folder in folders]
+    if spec := find_spec(name):
+        packages += spec.submodule_search_locations or ()
+    return packages
 
 
 def number_in(variable: str, value: str, text: str) -> float:
@@ -76,6 +104,8 @@ class ArrayLibrary(ABC):
 class Framework(ArrayLibrary):
     """A library that computes on GPUs. It may lack whatever isn't abstract."""
 
+    preallocates = False  # whether it takes most of a GPU unasked, so that it has `fit_to`
+
     @abstractmethod
     def kind(self) -> str:
         """The `kind` of the GPUs that this build computes on, or `"cpu"`."""
@@ -107,20 +137,65 @@ class Framework(ArrayLibrary):
         """Call it only on a device that may be open."""
         return Usage()
 
-    def cap(self, ordinal: int, more: int, loosen: bool) -> Callable[[], None] | None:
+    def give_back(self, ordinal: int) -> None:
+        """Return to the driver what the pool holds unused. The device may be open."""
+
+    def own_room(self, ordinal: int, total: int) -> int:
+        """The unused bytes that the pool couldn't give back, and that count as the rank's room.
+
+        Slivers beside live arrays don't count, or a share could never be taken in one block.
+        """
+        cached = self.cached(ordinal)
+        return cached if cached >= total // 100 else 0
+
+    def headroom(self) -> int:
+        """What must stay free on its GPU beside its pool."""
+        return 0
+
+    @staticmethod
+    def headroom_for(env: Mapping[str, str], program: str) -> int:
+        """The same, for a program that is about to start and may use it."""
+        return 0
+
+    @staticmethod
+    def cap_in(env: Mapping[str, str], total: int) -> Cap | None:
+        """The cap that variables will put on it. ValueError if one can't be read."""
+        return None
+
+    def cap_on(self, ordinal: int | None, total: int) -> Cap | None:
+        """The cap in force on a device, which is given as None if it isn't open."""
+        if ordinal is None:
+            return self.cap_in(os.environ, total)
+        usage = self.usage(ordinal)
+        if usage.under_cap is None:
+            return None
+        spent = usage.held - self.own_room(ordinal, total)
+        return Cap(f"{self.name}'s cap", usage.held + usage.under_cap, spent)
+
+    def cap(self, ordinal: int, more: int) -> Callable[[], None] | None:
         """Limit the pool to what it holds plus `more`. Return the way back, or None if it can't.
 
-        A lower limit that is already there stays, unless `loosen`.
+        A lower limit that is already there stays.
         """
         return None
 
-    def hold_to(self, limits: Sequence[Limit], undo: ExitStack) -> str:
-        """Cap it for good, as `limit_memory` asks. Return any warning."""
+    def why_it_has_no_cap(self) -> str:
+        """The cause, and on a line of its own the cure."""
+        return "it has no limit.\nLeave limit_memory out"
+
+    def hold_to(self, limits: Sequence[Limit], undo: ExitStack) -> None:
+        """Cap it for good, as `limit_memory` asks, or raise BindError."""
         for limit in limits:
-            if not (lift := self.cap(limit.ordinal, limit.share, loosen=True)):
-                return f"limit_memory can't cap {self.name}, which has no limit."
+            if not (lift := self.cap(limit.ordinal, limit.share)):
+                raise BindError(f"limit_memory can't cap {self.name}: {self.why_it_has_no_cap()}.")
             undo.callback(lift)
-        return ""
+
+    def has_lost_its_cap(self, ordinal: int) -> bool:
+        """Whether the program has left the pool that `hold_to` capped."""
+        return False
+
+    def fit_to(self, limits: Sequence[Limit], need: int, is_shared: bool, undo: ExitStack) -> None:
+        """Keep what it `preallocates` within the shares, and no less than a claimed `need`."""
 
     @staticmethod
     def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:

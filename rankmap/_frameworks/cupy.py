@@ -5,7 +5,8 @@ from contextlib import nullcontext
 from typing import Any
 
 from rankmap import _vendors
-from rankmap._frameworks.base import Framework, Limit, Usage, fraction_of, number_in
+from rankmap._core.text import plain
+from rankmap._frameworks.base import Cap, Framework, Limit, Usage, number_in
 
 _CAP = "CUPY_GPU_MEMORY_LIMIT"
 
@@ -48,26 +49,39 @@ class Adapter(Framework):
     def kind(self) -> str:
         return "rocm" if self._module.cuda.runtime.is_hip else "cuda"
 
-    def _on(self, ordinal: int, action: Callable[[Any], Any]) -> Any:
-        """Act on the pool of one device. cupy's pool always means the current device."""
-        pool = self._module.get_default_memory_pool()
-        if self._module.cuda.runtime.getDevice() == ordinal:
+    def _pool(self) -> Any:
+        """The pool that arrays come from, or None under an allocator that is none of CuPy's."""
+        pool = getattr(self._module.cuda.get_allocator(), "__self__", None)
+        return pool if isinstance(pool, self._module.cuda.MemoryPool) else None
+
+    def _on(self, ordinal: int, action: Callable[[Any], Any], pool: Any = None) -> Any:
+        """Act on a pool's part on one device. A pool's methods always mean the current device."""
+        pool = pool or self._pool() or self._module.get_default_memory_pool()
+        current, vendor = self._module.cuda.runtime.getDevice(), _vendors.of(self.kind())
+        if current == ordinal:
             return action(pool)
+        if not vendor.may_be_open(current):
+            # Going back through cupy would open a context on the device that this thread is on.
+            with vendor.inside(ordinal):
+                return action(pool)
         with self._module.cuda.Device(ordinal):
             return action(pool)
 
     def usage(self, ordinal: int) -> Usage:
         def read(pool: Any) -> Usage:
             held, limit = int(pool.total_bytes()), int(pool.get_limit())
-            under_cap = max(0, limit - held) if limit else None
+            under_cap = max(0, limit - held) if limit and self._pool() else None
             return Usage(held, int(pool.free_bytes()), None, under_cap)
 
-        current, vendor = self._module.cuda.runtime.getDevice(), _vendors.of(self.kind())
-        if current != ordinal and not vendor.may_be_open(current):
-            # Going back through cupy would open a context on the device that this thread is on.
-            with vendor.inside(ordinal):
-                return read(self._module.get_default_memory_pool())
         return Usage(*self._on(ordinal, read))
+
+    def give_back(self, ordinal: int) -> None:
+        for pool in self._pools():
+            self._on(ordinal, lambda pool: pool.free_all_blocks(), pool)
+        self._module.get_default_pinned_memory_pool().free_all_blocks()
+
+    def _pools(self) -> set[Any]:
+        return {self._module.get_default_memory_pool(), self._pool()} - {None}
 
     def uuid(self, ordinal: int) -> bytes | None:
         uuid = self._module.cuda.runtime.getDeviceProperties(ordinal).get("uuid")
@@ -76,20 +90,37 @@ class Adapter(Framework):
     def use(self, ordinal: int) -> None:
         self._module.cuda.Device(ordinal).use()
 
-    def cap(self, ordinal: int, more: int, loosen: bool) -> Callable[[], None]:
+    def cap(self, ordinal: int, more: int) -> Callable[[], None] | None:
+        if not (capped := self._pool()):
+            return None
         before, held = self._on(ordinal, lambda pool: (pool.get_limit(), pool.total_bytes()))
         limit = max(1, held + more)  # 0 would mean no limit
-        if before and not loosen:
-            limit = min(limit, before)
-        self._on(ordinal, lambda pool: pool.set_limit(size=limit))
-        return lambda: self._on(ordinal, lambda pool: pool.set_limit(size=before))
+        self._on(ordinal, lambda pool: pool.set_limit(size=min(limit, before or limit)))
+        return lambda: self._on(ordinal, lambda pool: pool.set_limit(size=before), capped)
+
+    def why_it_has_no_cap(self) -> str:
+        allocator = self._module.cuda.get_allocator()
+        name = plain(getattr(allocator, "__qualname__", type(allocator).__name__))
+        return (
+            f"its allocator is {name}, and only a cupy.cuda.MemoryPool has a limit.\nUse such a "
+            "pool, or leave limit_memory out and give that allocator the rank's budget"
+        )
+
+    def has_lost_its_cap(self, ordinal: int) -> bool:
+        return self.usage(ordinal).under_cap is None
+
+    @staticmethod
+    def cap_in(env: Mapping[str, str], total: int) -> Cap | None:
+        value = env.get(_CAP, "")
+        number = number_in(_CAP, value, value.removesuffix("%") or "0")
+        nbytes = number / 100 * total if value.endswith("%") else number
+        return Cap(_CAP, int(nbytes)) if number else None  # 0 means no limit
 
     @staticmethod
     def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
-        nbytes, own = min(each.share for each in limits), env.get(_CAP, "")
-        number = number_in(_CAP, own, own.removesuffix("%") or "0")
-        is_lower = 0 < number <= (100 * fraction_of(limits) if own.endswith("%") else nbytes)
-        return {_CAP: own if is_lower else str(max(1, nbytes))}  # 0 would mean no limit
+        least = min(limits, key=lambda each: each.share)
+        own = Adapter.cap_in(env, least.total)
+        return {_CAP: env[_CAP] if own and own.limit <= least.share else str(max(1, least.share))}
 
     def allocate(self, ordinal: int, nbytes: int) -> object:
         return self._on(ordinal, lambda pool: pool.malloc(nbytes))
@@ -100,7 +131,8 @@ class Adapter(Framework):
 
     def empty_cache(self) -> None:
         if self._is_active():
-            self._module.get_default_memory_pool().free_all_blocks()
+            for pool in self._pools():
+                pool.free_all_blocks()
             self._module.get_default_pinned_memory_pool().free_all_blocks()
 
     def synchronize(self) -> None:

@@ -9,14 +9,30 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from rankmap._frameworks.base import Framework, Limit, Usage, fraction_of, number_in
+from rankmap._core import files
+from rankmap._core.errors import BindError
+from rankmap._core.records import MARGIN, MIB
+from rankmap._core.text import setting
+from rankmap._frameworks.base import (
+    Cap,
+    Framework,
+    Limit,
+    Usage,
+    fraction_of,
+    number_in,
+    packages_named,
+)
 from rankmap._node.machine import set_variables
 
 _PLATFORMS = {"cuda": "cuda", "rocm": "rocm", "xpu": "oneapi"}  # by `Device.kind`
 # JAX refuses to start with both. Older releases know only the first.
 _FRACTIONS = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_MEMORY = *_FRACTIONS, _PREALLOCATE
+_ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+_USUAL = 0.75  # of a GPU, where no fraction is set
+# An estimate. cuBLAS, cuDNN and NCCL start after the pool has been taken, and allocate outside it.
+_HEADROOM = 512 * MIB
+_RIVALS = "torch", "cupy"
 # Without this, jax.distributed.initialize would take the local rank for the ordinal.
 _LOCAL_IDS = "JAX_LOCAL_DEVICE_IDS"
 _EARLIER = "Call bind before JAX's first computation, or start the program with `rankmap exec"
@@ -34,6 +50,7 @@ def _plugins() -> str:
 
 class Adapter(Framework):
     name = "jax"
+    preallocates = True
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -50,7 +67,7 @@ class Adapter(Framework):
         undo.callback(self._changed.update, {name: self._changed.get(name, (now, now))})
         self._changed[name] = value, self._users(name, now)
 
-    def _export(self, name: str, value: str, undo: ExitStack) -> None:
+    def _export(self, name: str, value: str | None, undo: ExitStack) -> None:
         self._note(name, os.environ.get(name), value, undo)
         set_variables(os.environ, {name: value}, undo)
 
@@ -135,30 +152,108 @@ class Adapter(Framework):
             f"{ordinals[0]}.\nCall bind before it."
         )
 
-    def hold_to(self, limits: Sequence[Limit], undo: ExitStack) -> str:
-        listed, cause = self._option()[1].replace(" ", "").split(","), ""
-        # A plugin reads the fraction when JAX discovers it, which may be before it starts.
-        if self._has_started() or getattr(self._bridge, "_plugins_registered", False):
+    def _has_read_its_options(self) -> bool:
+        """A plugin reads the fraction when JAX discovers it, which may be before it starts."""
+        return self._has_started() or getattr(self._bridge, "_plugins_registered", False)
+
+    def _users_options(self) -> dict[str, str]:
+        names = *_FRACTIONS, _PREALLOCATE, _ALLOCATOR
+        return {name: self._users(name, os.environ.get(name)) or "" for name in names}
+
+    def _is_on(self, limits: Sequence[Limit]) -> bool:
+        """Whether it will compute on the rank's GPUs, and not on some that the user chose."""
+        listed = set(self._option()[1].replace(" ", "").split(","))
+        return listed <= {"all", ""} or any(str(each.ordinal) in listed for each in limits)
+
+    def _may_pass(self, limits: Sequence[Limit]) -> bool:
+        """Whether its pool, whose limit can no longer be changed, may grow past a share."""
+        for each in limits:
+            cap, held = self.cap_on(each.ordinal, each.total), self.usage(each.ordinal).held
+            if cap is None or cap.limit > held + each.share + MARGIN:
+                return True
+        return False
+
+    def hold_to(self, limits: Sequence[Limit], undo: ExitStack) -> None:
+        cause = ""
+        if not self._is_on(limits):
+            cause = f"it was given GPU {self._option()[1]}, which isn't this rank's.\nLeave that to bind"
+        elif not _has_a_pool(os.environ):
+            cause = f"{setting(_ALLOCATOR, os.environ[_ALLOCATOR])} has no limit.\nUnset that"
+        elif not self._has_read_its_options():
+            self._size_its_pool(limits, self._users_options(), undo)
+        elif self._may_pass(limits):
             cause = f"its back end has already started.\n{_EARLIER} --limit-memory`"
-        elif listed not in (["all"], [""]) and not {str(e.ordinal) for e in limits} & set(listed):
-            cause = f"it was given GPU {','.join(listed)}, which isn't this rank's"
-        elif os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "platform":
-            cause = "XLA_PYTHON_CLIENT_ALLOCATOR=platform has no limit"
         if cause:
-            return f"limit_memory can't cap JAX: {cause}."
-        users = {name: self._users(name, os.environ.get(name)) or "" for name in _MEMORY}
-        for name, value in self.exported(limits, users, "").items():
+            raise BindError(f"limit_memory can't cap JAX: {cause}.")
+
+    def fit_to(self, limits: Sequence[Limit], need: int, is_shared: bool, undo: ExitStack) -> None:
+        options = self._users_options()
+        if not (self._is_on(limits) and _preallocates(options)):
+            return
+        if self._has_read_its_options():
+            if is_shared and self._may_pass(limits):
+                raise BindError(
+                    "JAX's back end has already started, and will take more than this rank's share "
+                    f"of a GPU that is shared.\n{_EARLIER} --limit-memory`."
+                )
+            return
+        wanted = [each._replace(share=min(each.share, max(need, _usual(each)))) for each in limits]
+        if any(each.share != _usual(each) for each in wanted):
+            self._size_its_pool(wanted, options, undo)
+        else:  # an earlier bind may have sized it for another GPU
+            for name in self._changed.keys() & options.keys():
+                self._export(name, options[name] or None, undo)
+
+    def _size_its_pool(
+        self, limits: Sequence[Limit], options: Mapping[str, str], undo: ExitStack
+    ) -> None:
+        settings = self.exported(limits, options, "")
+        # Preallocation would leave another framework none of the share.
+        if not options[_PREALLOCATE] and any(name in sys.modules for name in _RIVALS):
+            settings[_PREALLOCATE] = "false"
+        for name, value in settings.items():
             self._export(name, value, undo)
-        return ""
 
     @staticmethod
     def exported(limits: Sequence[Limit], env: Mapping[str, str], program: str) -> dict[str, str]:
+        """Preallocation stays on, so that the pool is one region.
+
+        Without it, XLA adds regions that are powers of two, and no array spans two of them. Three
+        large arrays may then fail at 62% of the limit (`Extend`, in bfc_allocator.cc).
+        """
         name, fraction = next(filter(env.get, _FRACTIONS), _FRACTIONS[0]), fraction_of(limits)
         own = env.get(name, "")
-        if own and number_in(name, own, own) <= fraction:
-            return {name: own}
-        # Taking the whole share at once would leave cuBLAS and cuDNN no room beside the pool.
-        return {name: f"{fraction:.6f}", _PREALLOCATE: env.get(_PREALLOCATE) or "false"}
+        return {name: own if own and number_in(name, own, own) <= fraction else f"{fraction:.6f}"}
+
+    def headroom(self) -> int:
+        return 0 if self._has_started() else _HEADROOM
+
+    @staticmethod
+    def headroom_for(env: Mapping[str, str], program: str) -> int:
+        has_a_plugin = any(map(files.names, packages_named("jax_plugins", env, program)))
+        return _HEADROOM if has_a_plugin else 0
+
+    @staticmethod
+    def cap_in(env: Mapping[str, str], total: int) -> Cap | None:
+        name = next(filter(env.get, _FRACTIONS), None)
+        if name is None or not _has_a_pool(env):
+            return None
+        return Cap(name, int(number_in(name, env[name], env[name]) * total))
+
+    def cap_on(self, ordinal: int | None, total: int) -> Cap | None:
+        usage = Usage() if ordinal is None else self.usage(ordinal)
+        if usage.under_cap is not None:
+            spent = usage.held - usage.cached
+            return Cap("JAX's pool", spent + usage.under_cap, spent)
+        if not _has_a_pool(os.environ):
+            return None
+        usual = Cap("JAX's usual 75%", int(_USUAL * total))
+        is_the_users = any(self._users_options()[name] for name in _FRACTIONS)
+        is_preset = not (is_the_users or self._has_read_its_options())
+        return (self.cap_in(os.environ, total) or usual)._replace(is_preset=is_preset)
+
+    def own_room(self, ordinal: int, total: int) -> int:
+        return self.cached(ordinal)
 
     def usage(self, ordinal: int) -> Usage:
         device = self.gpus(self.kind()).get(ordinal) if self._has_started() else None
@@ -167,3 +262,15 @@ class Adapter(Framework):
         held = max(spent, stats.get("pool_bytes", 0))
         peak = stats.get("peak_pool_bytes") or stats.get("peak_bytes_in_use")
         return Usage(held, held - spent, peak, max(0, limit - spent) if limit else None)
+
+
+def _usual(limit: Limit) -> int:
+    return int(_USUAL * limit.total)
+
+
+def _has_a_pool(env: Mapping[str, str]) -> bool:
+    return env.get(_ALLOCATOR, "").lower() not in ("platform", "address")
+
+
+def _preallocates(env: Mapping[str, str]) -> bool:
+    return _has_a_pool(env) and env.get(_PREALLOCATE) not in ("false", "False", "0")

@@ -1,19 +1,28 @@
 """torch. Its CUDA and ROCm builds both go by `torch.cuda`, and its XPU build by `torch.xpu`."""
 
+import os
 import re
-import shutil
 from collections.abc import Callable, Mapping, Sequence
-from glob import escape, glob
-from importlib.util import find_spec
-from os import path
 from typing import Any
 
 from rankmap import _vendors
 from rankmap._core import files
-from rankmap._frameworks.base import Framework, Limit, Usage, fraction_of, number_in
+from rankmap._core.errors import BindError
+from rankmap._core.text import setting
+from rankmap._frameworks.base import (
+    Cap,
+    Framework,
+    Limit,
+    Usage,
+    fraction_of,
+    number_in,
+    packages_named,
+)
 
 _KEY = "per_process_memory_fraction"
 _ENTRY = re.compile(rf"{_KEY}\s*:\s*([^,]*)")
+_ASYNC = re.compile(r"backend\s*:\s*cudaMallocAsync")  # that ignores the key
+_NO_CACHE = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 _FIRST_RELEASE = (2, 10)  # earlier ones, and other GPUs' builds, refuse a key that they don't know
 # torch reads only one of these, and which one depends on its build and release.
 _VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"
@@ -49,27 +58,60 @@ class Adapter(Framework):
     def _gpus(self) -> Any:
         return self._module.xpu if self.kind() == "xpu" else self._module.cuda
 
+    def _has_its_own_allocator(self) -> bool:
+        """False under one that was plugged in, such as RMM's, which has no figures and no limit."""
+        return self.kind() == "xpu" or self._module.cuda.get_allocator_backend() != "pluggable"
+
     def _can_cap(self) -> bool:
         """Older XPU builds can't."""
-        return hasattr(self._gpus, "get_per_process_memory_fraction")
+        has_a_limit = hasattr(self._gpus, "get_per_process_memory_fraction")
+        return has_a_limit and self._has_its_own_allocator() and not _skips_its_cache(os.environ)
+
+    def why_it_has_no_cap(self) -> str:
+        if not self._has_its_own_allocator():
+            return (
+                "an allocator that was plugged in has no limit.\nUse torch's own, or leave "
+                "limit_memory out and give that allocator the rank's budget"
+            )
+        if _skips_its_cache(os.environ):
+            return f"{_NO_CACHE} turns its limit off.\nUnset that"
+        return "this build has no limit.\nUpgrade torch, or leave limit_memory out"
+
+    def _keeps_count(self) -> bool:
+        return bool(self._gpus.is_initialized()) and self._has_its_own_allocator()
 
     def cached(self, ordinal: int) -> int:
-        gpus = self._gpus
-        if not gpus.is_initialized():
+        if not self._keeps_count():
             return 0
-        stats = gpus.memory_stats_as_nested_dict(ordinal)
+        stats = self._gpus.memory_stats_as_nested_dict(ordinal)
         held, spent = (stats[f"{key}_bytes"]["all"]["current"] for key in ("reserved", "allocated"))
         return int(held - spent)
 
     def usage(self, ordinal: int) -> Usage:
         gpus = self._gpus
-        if not gpus.is_initialized():
+        if not self._keeps_count():
             return Usage()
         held = gpus.memory_reserved(ordinal)
         fraction = gpus.get_per_process_memory_fraction(ordinal) if self._can_cap() else 1
         room = max(0, int(fraction * gpus.get_device_properties(ordinal).total_memory) - held)
         peak = gpus.max_memory_reserved(ordinal)
         return Usage(held, self.cached(ordinal), peak, room if fraction < 1 else None)
+
+    def give_back(self, ordinal: int) -> None:
+        if self.cached(ordinal):
+            self._gpus.empty_cache()
+
+    @staticmethod
+    def cap_in(env: Mapping[str, str], total: int) -> Cap | None:
+        caps = [
+            Cap(name, int(number_in(name, env[name], entry[1]) * total))
+            for name in _VARIABLES
+            if (entry := _ENTRY.search(env.get(name, ""))) and not _ASYNC.search(env[name])
+        ]
+        return min(caps, key=lambda each: each.limit, default=None)
+
+    def cap_on(self, ordinal: int | None, total: int) -> Cap | None:
+        return super().cap_on(ordinal if self._gpus.is_initialized() else None, total)
 
     def uuid(self, ordinal: int) -> bytes | None:
         # Older XPU builds give none.
@@ -79,15 +121,16 @@ class Adapter(Framework):
     def use(self, ordinal: int) -> None:
         self._gpus.set_device(ordinal)
 
-    def cap(self, ordinal: int, more: int, loosen: bool) -> Callable[[], None] | None:
+    def cap(self, ordinal: int, more: int) -> Callable[[], None] | None:
         if not self._can_cap():
             return None
         gpus = self._gpus
         total = gpus.get_device_properties(ordinal).total_memory
-        before = gpus.get_per_process_memory_fraction(ordinal)
+        # cudaMallocAsync starts far above 1, which its setter refuses.
+        before = min(1.0, gpus.get_per_process_memory_fraction(ordinal))
         # One byte more, since torch rounds fraction * total down.
         fraction = max(0, gpus.memory_reserved(ordinal) + more + 1) / total
-        gpus.set_per_process_memory_fraction(min(fraction, 1.0 if loosen else before), ordinal)
+        gpus.set_per_process_memory_fraction(min(fraction, before), ordinal)
         return lambda: gpus.set_per_process_memory_fraction(before, ordinal)
 
     def allocate(self, ordinal: int, nbytes: int) -> object:
@@ -116,9 +159,22 @@ class Adapter(Framework):
         if not _knows_the_key(_version_file(env, program)):
             return {}
         names = [name for name in _VARIABLES if name in env]
+        escapes = [name for name in names if _ASYNC.search(env[name])]
+        if _skips_its_cache(env):
+            escapes.append(_NO_CACHE)
+        if escapes:
+            raise BindError(
+                f"--limit-memory can't cap torch, which ignores an exported cap under "
+                f"{setting(escapes[0], env[escapes[0]])}.\nChange that setting. Under "
+                "cudaMallocAsync, bind(limit_memory=True) in the program holds too."
+            )
         if _VARIABLES[1] not in env:  # which every build reads first
             names.append(_VARIABLES[0])
         return {name: _capped(name, env.get(name, ""), fraction_of(limits)) for name in names}
+
+
+def _skips_its_cache(env: Mapping[str, str]) -> bool:
+    return env.get(_NO_CACHE, "0") not in ("", "0")
 
 
 def _capped(name: str, value: str, fraction: float) -> str:
@@ -133,13 +189,7 @@ def _capped(name: str, value: str, fraction: float) -> str:
 
 def _version_file(env: Mapping[str, str], program: str) -> str:
     """That of the torch which the program is likeliest to import."""
-    folders = [folder for folder in env.get("PYTHONPATH", "").split(":") if folder]
-    if found := shutil.which(program):
-        prefix = escape(path.dirname(path.dirname(path.abspath(found))))
-        folders += sorted(glob(f"{prefix}/lib*/python3*/*-packages"))
-    packages = [path.join(folder, "torch") for folder in folders]
-    if spec := find_spec("torch"):
-        packages += spec.submodule_search_locations or ()
+    packages = packages_named("torch", env, program)
     return next(filter(None, (files.read(f"{each}/version.py") for each in packages)), "")
 
 

@@ -100,7 +100,7 @@ class Job:
     def _starter(self) -> Starter | None:
         """Asked only where launchers disagree. A container may hide the processes above it."""
         for child, parent in pairwise([os.getpid(), *processes.ancestors(os.getpid())]):
-            if (name := _kernels_name(parent)) in launcher_table.DAEMONS:
+            if (name := kernels_name(parent)) in launcher_table.DAEMONS:
                 env = processes.environment(child)
                 return Starter(name, env) if env else None
         return None
@@ -110,13 +110,13 @@ class Job:
     def key(self) -> str:
         """The same on every rank of a launcher's job. A launcher may use it again later."""
         size = self.place()[1]
-        signs = self._signs(os.getpid()) if size > 1 else [host_name(), os.getpid()]
+        signs = self.signs(os.getpid()) if size > 1 else [host_name(), os.getpid()]
         return f"{crc32(ascii([size, signs]).encode()):08x}"
 
     def rank_of(self, pid: int) -> int | None:
         """The rank of this job that a process is, or was started by."""
         launcher = self.launcher()
-        if not launcher or self.place()[1] == 1 or self._signs(pid) != self._signs(os.getpid()):
+        if not launcher or self.place()[1] == 1 or self.signs(pid) != self.signs(os.getpid()):
             return None
         return launcher_table.plain_number(processes.environment(pid), launcher.rank)
 
@@ -138,7 +138,7 @@ class Job:
             return False
         return self.rank_of(pid) in (None, self.place()[0], self.launchers_rank())
 
-    def _signs(self, pid: int) -> list[str | None]:
+    def signs(self, pid: int) -> list[str | None]:
         """What a process's launcher calls its job."""
         import psutil
 
@@ -148,7 +148,7 @@ class Job:
         signs = [env.get(name) for name in launcher.job_names]
         # Hydra tells its ranks no name for their job, but all its proxies call back to one port.
         for ancestor in processes.ancestors(pid):
-            if _kernels_name(ancestor) in launcher.daemons:
+            if kernels_name(ancestor) in launcher.daemons:
                 with suppress(psutil.Error):
                     words = pairwise(psutil.Process(ancestor).cmdline())
                     signs += [value for flag, value in words if flag == "--control-port"]
@@ -156,7 +156,7 @@ class Job:
         return signs
 
 
-def _kernels_name(pid: int) -> str:
+def kernels_name(pid: int) -> str:
     """The kernel keeps 15 characters of a name, and the table of launchers goes by those."""
     return (processes.name_of(pid) or "")[:15]
 

@@ -1,51 +1,65 @@
-"""A node's claims, and the folder in which they are kept. docs/claims.md gives the format.
+"""What a process tells the node's others: its claims, and its record of where it is.
 
-Each is a file straight in a sticky folder, so no user can remove another's, and nothing is ever
-opened for writing unless this process has just made it.
+docs/claims.md gives the formats. A rank that has ended stays a sharer while its job runs, because
+its neighbours' shares may rest on its part. So its files last as long as the job has a live one,
+and its claims then hold no bytes.
 """
 
 import atexit
-import fcntl
 import json
 import os
 import pwd
-import re
-import stat
-import struct
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from typing import NamedTuple, TypeVar
 
-from rankmap._core import files, processes
+from rankmap._core import processes
 from rankmap._core.fields import Field
 from rankmap._core.records import MOST_BYTES
-from rankmap._core.text import host_name, plain
+from rankmap._core.text import plain
+from rankmap._memory.folder import File, Folder, unreadable
 
-FOLDER = "/dev/shm"
-_PREFIX = "rankmap-claim-"
-_TOKEN = "(?P<namespace>[0-9]{1,20})-(?P<pid>[0-9]{1,9})-(?P<born>[0-9]{1,20})"
-_NAME = re.compile(f"{_PREFIX}(?P<token>{_TOKEN})-[0-9a-f]{{8}}")
 _OPEN = " open"  # in a file, this follows the kind of a claim that names no need
-_MOST_FILES, _LONGEST = 8192, 1 << 17
 _HIGHEST_LEVEL = MOST_BYTES >> 14
-_FLOCK = "hhqqi4x"  # struct flock
-_READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_MOST_GPUS = 1024
+_DAMAGE = ValueError, RecursionError
 
 
 class Claim(NamedTuple):
-    """A live process's word that it is on some GPUs."""
+    """A process's word that it is on some GPUs, and how much it may hold there."""
 
     kind: str  # the ledger's BIND, WRAPPER or MODEL
     is_open: bool  # it names no need
     levels: Mapping[str, int]  # by UUID, what the process may hold in all, with its context
-    job: str  # "" for a lone process
-    local_rank: int
+    # The part of each level that comes before the equal parts. A process that is a sharer already
+    # claims out of its own part, which leaves its neighbours' shares as they are.
+    ahead: Mapping[str, int]
+    job: str
+    local_rank: int  # -1 if it has none
     # The rest comes from its file.
     name: str = ""
     token: str = ""  # the same for all of a process's claims
-    pid: int = 0  # 0 if it has none in this namespace
+    pid: int = 0  # 0 if it has none in this namespace, or has ended
     uid: int = 0
+    has_ended: bool = False
+
+
+class Record(NamedTuple):
+    """Where `bind` or `exec` has put a process. Only its own job reads it."""
+
+    gpus: tuple[str, ...]  # by UUID
+    job: str
+    local_rank: int  # -1 if it has none
+    is_worker: bool = False  # of a pool, and so a sharer beside the rank that started it
+    is_wrapper: bool = False  # `exec` left it, so that of a later `bind` outranks it
+    # The rest comes from its file.
+    name: str = ""
+    pid: int = 0
+    has_ended: bool = False
+
+
+_Note = TypeVar("_Note", bound=Claim | Record)
 
 
 def who(pid: int, uid: int | None = None) -> str:
@@ -61,14 +75,14 @@ def who(pid: int, uid: int | None = None) -> str:
 
 
 class Claims:
-    """The claims of a simulated machine, which neither makes nor sees one."""
+    """Those of a simulated machine, which neither makes nor sees a claim or a record."""
 
     def key(self) -> str:
         """The same for all the processes that see the same claims, or "" if there is no folder."""
         return ""
 
     def read(self) -> list[Claim]:
-        """The claims of the processes that are alive."""
+        """MemoryQueryError if a live process's can't be read."""
         return []
 
     def own(self) -> list[Claim]:
@@ -80,155 +94,153 @@ class Claims:
     def withdraw(self, name: str) -> None:
         """End one of this process's claims."""
 
+    def has_records(self) -> bool:
+        """Whether any job has. This is quicker to learn than a job's key."""
+        return False
+
+    def records(self, job: str) -> list[Record]:
+        return []
+
+    def own_record(self, job: str) -> Record | None:
+        return next((each for each in self.records(job) if each.pid == os.getpid()), None)
+
+    def leave(self, record: Record, undo: ExitStack) -> None:
+        """Leave a record, in the place of this process's last one."""
+
 
 class ClaimFolder(Claims):
     def __init__(self) -> None:
-        # Closing any descriptor of a file drops this process's lock on it, so its own stay open.
-        self._files: dict[str, int] = {}
-        atexit.register(self._withdraw_all)
+        self._folder = Folder()
+        self._tidies_up_after = 0  # a pid, since a forked child must see to that for itself
 
     def key(self) -> str:
-        boot = files.read("/proc/sys/kernel/random/boot_id") or host_name()
-        try:
-            return f"{boot} {os.stat(FOLDER).st_dev}"
-        except OSError:
-            return ""
+        return self._folder.key()
 
     def read(self) -> list[Claim]:
-        try:
-            with _folder() as folder:
-                names = _names(folder)
-                token = _own_token() if names else ""
-                return [claim for name in names if (claim := self._read(folder, name, token))]
-        except OSError:
-            return []
-
-    def _read(self, folder: int, name: re.Match[str], own_token: str) -> Claim | None:
-        """None for a file that is damaged, or whose process has ended."""
-        is_own = name["token"] == own_token
-        with suppress(OSError, ValueError, RecursionError), ExitStack() as opened:
-            if is_own and name[0] in self._files:
-                file = self._files[name[0]]
-            else:
-                file = os.open(name[0], _READING, dir_fd=folder)
-                if is_own:  # the process made it before it became this program
-                    self._files[name[0]] = file
-                else:
-                    opened.callback(os.close, file)
-            status = os.fstat(file)
-            if not stat.S_ISREG(status.st_mode) or (is_own and status.st_uid != os.geteuid()):
-                return None
-            namespace = own_token.partition("-")[0]
-            pid = os.getpid() if is_own else _holder(file, name, status.st_uid, namespace)
-            if pid is not None:
-                claim = _parse(Field(json.loads(os.pread(file, _LONGEST, 0))))
-                return claim._replace(name=name[0], token=name["token"], pid=pid, uid=status.st_uid)
-        return None
+        claims = []
+        for file in self._folder.read("claim"):
+            try:
+                claims.append(_claim_in(file))
+            except _DAMAGE as error:
+                # An empty file is in the making, and its process looks again once it is whole.
+                if file.is_locked and file.data:
+                    raise unreadable(file.name, plain(str(error))) from None
+        running = _running(claims)
+        ended = {each.job for each in claims if each.has_ended and each.local_rank >= 0}
+        for job in filter(None, ended - running):
+            if any(file.pid is not None for file in self._folder.read("record", job)):
+                running.add(job)
+        return _lasting(claims, running)
 
     def publish(self, claim: Claim, mark: str, undo: ExitStack) -> None:
         kind = claim.kind + _OPEN if claim.is_open else claim.kind
-        fields = {"version": 1, "kind": kind, "levels": claim.levels, "job": claim.job}
-        data = json.dumps({**fields, "local_rank": claim.local_rank}).encode()
-        name = f"{_PREFIX}{_own_token()}-{mark}"
-        with _folder() as folder:
-            _sweep(folder)
-            file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
-        undo.callback(self.withdraw, name)
-        file = self._files[name] = files.above_the_streams(file)
-        os.fchmod(file, 0o644)
-        os.set_inheritable(file, True)
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.write(file, data) < len(data):
-            raise OSError(f"{FOLDER} is full")
+        fields = {"kind": kind, "levels": claim.levels, "ahead": claim.ahead}
+        undo.callback(self.withdraw, self._write("claim", mark, claim, fields))
 
     def withdraw(self, name: str) -> None:
-        if name.startswith(f"{_PREFIX}{_own_token()}-"):  # a forked child leaves its parent's alone
-            with suppress(OSError), _folder() as folder:
-                os.unlink(name, dir_fd=folder)
-            with suppress(KeyError, OSError):
-                os.close(self._files.pop(name))
+        self._folder.remove(name)
 
-    def _withdraw_all(self) -> None:
-        for name in list(self._files):
-            self.withdraw(name)
+    def has_records(self) -> bool:
+        return self._folder.has("record")
+
+    def records(self, job: str) -> list[Record]:
+        records = []
+        for file in self._folder.read("record", job):
+            if file.uid == os.geteuid():
+                with suppress(*_DAMAGE):
+                    records.append(_record_in(file))
+        return _lasting(records, _running(records))
+
+    def leave(self, record: Record, undo: ExitStack) -> None:
+        before = self.own_record(record.job)
+        if before and before._replace(name="", pid=0) == record:
+            return
+        # Without a record, the job's others go by the policy and by the driver's list.
+        with suppress(OSError):
+            name = self._write_record(record)
+            if before:
+                undo.callback(self.leave, before._replace(name="", pid=0), ExitStack())
+            else:
+                undo.callback(self.withdraw, name)
+
+    def _write_record(self, record: Record) -> str:
+        fields = {"gpus": record.gpus, "worker": record.is_worker, "exec": record.is_wrapper}
+        return self._write("record", record.job, record, fields)
+
+    def _write(self, sort: str, mark: str, note: Claim | Record, more: Mapping[str, object]) -> str:
+        self._sweep()
+        if self._tidies_up_after != os.getpid():
+            self._tidies_up_after = os.getpid()
+            if processes.pools_parent():  # its workers end without running atexit's functions
+                import_module("multiprocessing.util").Finalize(None, self._end, exitpriority=0)
+            else:
+                atexit.register(self._end)
+        fields = {"version": 1, **more, "job": note.job, "local_rank": note.local_rank}
+        return self._folder.publish(sort, mark, json.dumps(fields).encode())
+
+    def _end(self) -> None:
+        self._folder.end()
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Remove what this user's ended processes have left, once their jobs have ended too."""
+        found = self._folder.left_behind()
+        notes: list[Claim | Record] = []
+        for file in found:
+            with suppress(*_DAMAGE):
+                is_a_claim = file.name.startswith("rankmap-claim")
+                notes.append(_claim_in(file) if is_a_claim else _record_in(file))
+        kept = {each.name for each in _lasting(notes, _running(notes))}
+        for file in found:
+            if file.pid is None and file.name not in kept:
+                self._folder.remove(file.name)
 
 
-def _own_token() -> str:
-    """What tells this process from all others, also after it has become another program."""
-    namespace, life = 0, processes.life_of(os.getpid())
-    with suppress(OSError):
-        namespace = os.stat("/proc/self/ns/pid").st_ino
-    return f"{namespace}-{os.getpid()}-{life.born if life else 0}"
+def _running(notes: Sequence[Claim | Record]) -> set[str]:
+    """The jobs that have a live process."""
+    return {each.job for each in notes if each.job and not each.has_ended}
 
 
-@contextmanager
-def _folder() -> Iterator[int]:
-    descriptor = os.open(FOLDER, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def _lasting(notes: Sequence[_Note], running: Collection[str]) -> list[_Note]:
+    """Those of live processes, and of the ended ranks of jobs that are `running`."""
+    return [n for n in notes if not n.has_ended or (n.job in running and n.local_rank >= 0)]
 
 
-def _names(folder: int) -> list[re.Match[str]]:
-    return list(filter(None, map(_NAME.fullmatch, sorted(os.listdir(folder)))))[:_MOST_FILES]
-
-
-def _holder(file: int, name: "re.Match[str]", uid: int, namespace: str) -> int | None:
-    """The claimant's pid, or 0 if it has none in this namespace. None if it has ended.
-
-    A POSIX lock shows across containers and users, and isn't passed on by fork. The pid and the
-    time of birth cover a program that closes descriptors which it didn't open.
-    """
-    import psutil
-
-    asked = struct.pack(_FLOCK, fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
-    kind, _, _, _, pid = struct.unpack(_FLOCK, fcntl.fcntl(file, fcntl.F_GETLK, asked))
-    if kind == fcntl.F_WRLCK:
-        return max(0, int(pid))
-    pid, born = int(name["pid"]), int(name["born"])
-    with suppress(psutil.Error):
-        if name["namespace"] == namespace and processes.is_running(pid, born):
-            return pid if psutil.Process(pid).uids().effective == uid else None
-    return None
-
-
-def _parse(document: Field) -> Claim:
+def _claim_in(file: File) -> Claim:
+    document = Field(json.loads(file.data))
     document["version"].number(least=1, most=1)
-    kind, levels = document["kind"].name(), document["levels"].entries()
+    kind, has_ended = document["kind"].name(), file.pid is None
+    levels = _bytes_by_gpu(document["levels"])
+    ahead = _bytes_by_gpu(document.get("ahead", levels))
     return Claim(
         kind.removesuffix(_OPEN),
         kind.endswith(_OPEN),
-        {uuid: level.number(_HIGHEST_LEVEL) for uuid, level in levels.items()},
+        dict.fromkeys(levels, 0) if has_ended else levels,
+        {} if has_ended else ahead,
         document["job"].name(),
         document["local_rank"].number(least=-1),
+        file.name,
+        file.token,
+        file.pid or 0,
+        file.uid,
+        has_ended,
     )
 
 
-def _sweep(folder: int) -> None:
-    """Remove the files that this user's dead processes have left."""
-    own_token = _own_token()
-    for name in _names(folder):
-        with suppress(OSError), ExitStack() as opened:
-            status = os.stat(name[0], dir_fd=folder, follow_symlinks=False)
-            is_ours = status.st_uid == os.geteuid() and stat.S_ISREG(status.st_mode)
-            is_old = time.time() - status.st_mtime > 10  # a new one may not be locked yet
-            if is_ours and is_old and name["token"] != own_token:
-                file = os.open(name[0], _READING, dir_fd=folder)
-                opened.callback(os.close, file)
-                if _holder(file, name, os.geteuid(), own_token.partition("-")[0]) is None:
-                    os.unlink(name[0], dir_fd=folder)
+def _bytes_by_gpu(field: Field) -> dict[str, int]:
+    return {uuid: each.number(_HIGHEST_LEVEL) for uuid, each in field.entries().items()}
 
 
-def lock(held: ExitStack) -> bool:
-    """Lock the folder itself until `held` closes. Any user can, and it needs no file.
-
-    False only if another process has the lock.
-    """
-    try:
-        folder = held.enter_context(_folder())
-        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    held.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # a child that is forked meanwhile shares it
-    return True
+def _record_in(file: File) -> Record:
+    document = Field(json.loads(file.data))
+    document["version"].number(least=1, most=1)
+    return Record(
+        tuple(each.name() for each in document["gpus"].items(_MOST_GPUS)),
+        document["job"].name(),
+        document["local_rank"].number(least=-1),
+        document["worker"].flag(),
+        document["exec"].flag(),
+        file.name,
+        file.pid or 0,
+        file.pid is None,
+    )

@@ -1,96 +1,18 @@
-"""The ledger of a node's memory. All of rankmap's arithmetic on room is here, and none does I/O.
+"""The ledger of a node's memory. All of rankmap's arithmetic on room is here and in `levels`.
 
-A *pool* is one limit: a GPU's memory, the RAM, a cgroup or a disk. An *entry* is someone's part
-in one pool. The entries form a tree: a rank that has a claim is *under* that claim, and a claim
-that was made inside `rankmap exec` is under the wrapper's.
-
-One rule divides a pool. What is neither used nor claimed goes in equal parts to the entries at the
-top. Each claim adds its unspent bytes to its part, and passes the sum down in equal parts. Ranks
-that are side by side pay their contexts together, and divide the rest evenly.
+A pool's room is divided into levels among the entries at the top of its tree. A claimant's level is
+in turn the room of the entries under it.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from rankmap._core.records import CONTEXT, MARGIN, PAGE, Gpu, Kind
-
-# Who makes a claim. `exec`'s is a wrapper's, which covers the process's descendants too.
-BIND, WRAPPER, MODEL = "bind", "exec", "model"
-_Test = Callable[[int], bool]  # of a pid
-
-
-def context_charge(has_context: bool) -> int:
-    """What a rank takes from a GPU besides its arrays."""
-    return MARGIN if has_context else CONTEXT
-
-
-def whole_pages(nbytes: int) -> int:
-    return max(0, nbytes - nbytes % PAGE)
-
-
-class Pool(NamedTuple):
-    key: str  # the same for all of a node's ranks that draw on it
-    tier: str  # "device", "host" or "disk"
-    kind: Kind
-    # Who divides it: the ranks on one "gpu", on the "node" or on all "nodes"; or one "rank".
-    scope: Literal["gpu", "node", "nodes", "rank"]
-    free: int  # less all that is held in it, by whomever
-    usable: int  # what would be free if no process held any
-    spans: tuple[str, ...] = ()  # as in Reading
-    is_the_jobs: bool = False  # other jobs don't draw on it, so their claims don't come off
-
-
-class Entry(NamedTuple):
-    """Someone on a pool. A rank's own entries are called its draws.
-
-    An "assumed" rank is outside the call, and a "process" is on the driver's list.
-    """
-
-    role: Literal["rank", "assumed", "claimant", "process"]
-    pool: str
-    gpu: str = ""  # the UUID of the GPU through which it draws
-    under: str = ""  # the name of the claimant whose room it uses
-    label: str = ""  # for people to read: a rank's source for the pool, or who a claimant is
-    held: int = 0
-    promised: int = 0  # a claimant's unspent bytes, or what a placement has planned for a rank
-    context: int = 0
-    overhead: int = 0  # what else a rank takes before its first allocation, or `free` doesn't show
-    ways: int = 1  # its GPU spreads each block over this many pools, and its figures are for one
-    alike: int = 1  # it stands for this many ranks, and so takes this many equal parts
-    pid: int = 0
-    # Only a claimant has the rest.
-    name: str = ""
-    kinds: frozenset[str] = frozenset()  # of its claims
-    is_open: bool = False  # it has named no need, so it shares with ranks that have no claim
-    is_of_job: bool = False
-
-
-class Seat(NamedTuple):
-    """What one rank draws on through one GPU, or would. With no GPU it is the host or the disk."""
-
-    gpu: Gpu | None
-    draws: tuple[Entry, ...]  # none if the GPU's memory can't be read
-    holding: int = 0  # the least that a claim must cover: what the rank holds, and its context
-    is_exclusive: bool = False
-    taken_by: int | None = None  # the pid that has it, if it is exclusive
-
-    @property
-    def obstacle(self) -> str:
-        """Why it can't be had now, whatever its room."""
-        if not self.draws:
-            return "its memory can't be read"
-        return "" if self.taken_by is None else "it is in exclusive mode, and taken"
-
-    @property
-    def promised(self) -> int:
-        return min(draw.promised * draw.ways for draw in self.draws)
-
-    def promising(self, nbytes: int) -> "Seat":
-        draws = (draw._replace(promised=-(-nbytes // draw.ways)) for draw in self.draws)
-        return self._replace(draws=tuple(draws))
+from rankmap._memory import levels
+from rankmap._memory.entries import WRAPPER, Entry, Pool, Seat, Shift, whole_pages
+from rankmap._memory.levels import Sharer
 
 
 class Division(NamedTuple):
@@ -99,24 +21,27 @@ class Division(NamedTuple):
     pool: Pool
     source: str
     free: int
-    overhead: int  # of the ranks side by side, with their contexts
-    ranks: int
-    assumed: int  # among those ranks
+    overhead: int  # of the call's ranks that are side by side, with their contexts
+    ranks: int  # those ranks
+    assumed: int  # among the sharers
     share: int
     is_rounded: bool
-    sharers: int  # those ranks, and the claimants that take a part
-    claimed: int = 0
-    part: int = 0  # these ranks' part of what is not claimed
-    promised: int = 0  # and of the claims that they are under
+    sharers: int
+    claimed: int = 0  # by anyone, and unspent
     claimants: tuple[str, ...] = ()  # the others, for people to read
+    level: int | None = None  # of those ranks together, unless they have the pool to themselves
+    held: int = 0  # by them
+    cached: int = 0  # the part of the share that lies in this rank's own caches
+    errs_low: bool = False  # since the driver can't tell what they hold
 
 
 class _Room(NamedTuple):
-    """What the tree passes down to some entries."""
+    """A pool, or a claimant's level in one, divided among the entries right under it."""
 
-    part: int
-    promised: int
-    sharers: int
+    entries: list[Entry]
+    sharers: list[Sharer]
+    levels: list[int]
+    shifts: list[Shift]
 
 
 @dataclass(frozen=True)
@@ -127,63 +52,62 @@ class Ledger:
     entries: tuple[Entry, ...] = ()
     seats: Mapping[int, tuple[Seat, ...]] = field(default_factory=dict)  # by rank in the call
     present: tuple[int, ...] = ()  # those ranks' local ranks, with -1 for an unknown one
-    claiming: tuple[int, ...] = ()  # the job's local ranks whose claims say where they are
+    pids: tuple[int, ...] = ()  # and their processes
     skipped: tuple[str, ...] = ()  # the limits that couldn't be read, and why
 
     # What a rank has.
 
     def ranks_on(self, pool: str) -> int:
         """How many of the call's ranks have taken a seat on a pool."""
-        return _count(each for each in self._on[pool] if each.role == "rank")
+        return _count(each for each in self.on(pool) if each.role == "rank")
 
     def divide(self, draw: Entry) -> Division:
         """A rank's share of one pool. Its seat must have been taken."""
         pool, ways, group = self.pools[draw.pool], draw.ways, self._beside(draw)
-        room, ranks = self._room(draw.pool, draw.under, _count(group)), _count(group)
-        left, callers = self._unplanned(draw)
-        share = max(0, draw.promised + left // callers) * ways
+        ranks, rooms = _count(group), list(self._rooms_over(draw))
+        fresh = max(0, draw.promised + self._unplanned(draw) // ranks)
+        share = (fresh + draw.cached) * ways
+        sharers = 1 + sum(sum(each.ranks for each in room.sharers) - 1 for room in rooms)
+        claimants = self._claimants(draw.pool)
         return Division(
             pool,
             draw.label,
             free=pool.free * ways,
-            overhead=_charges(group) * ways,
+            overhead=sum(each.charges for each in group) * ways,
             ranks=ranks,
-            assumed=ranks - callers,
-            share=whole_pages(share) if draw.context else share,
-            is_rounded=bool(draw.context),
-            sharers=room.sharers,
+            assumed=_count(each for each in self.on(draw.pool) if each.role == "assumed"),
+            share=whole_pages(share) if draw.gpu else share,
+            is_rounded=bool(draw.gpu),
+            sharers=sharers,
             claimed=self._claimed(draw.pool) * ways,
-            part=room.part * ways,
-            promised=room.promised * ways,
             claimants=tuple(each.label for each in self._others([draw])),
+            level=self._level_beside(draw) * ways if claimants or sharers > ranks else None,
+            held=_held(group) * ways,
+            cached=draw.cached * ways,
+            errs_low=sharers > ranks and any(each.unseen for each in group),
         )
 
     def share(self, seat: Seat) -> int:
         """What a rank may still allocate in a seat that it has taken."""
         return min(self.divide(draw).share for draw in seat.draws)
 
-    def level(self, seat: Seat, is_own: _Test, is_of_job: _Test) -> int:
-        """All that a rank may hold in a seat: its share, its context and what it holds.
+    def level(self, seat: Seat) -> int:
+        """All that a rank may hold in a seat, with its context, if no framework had a cap."""
+        return min(
+            max(0, self._level_beside(draw)) // _count(self._beside(draw)) * draw.ways
+            for draw in seat.draws
+            if not self.pools[draw.pool].is_a_frameworks
+        )
 
-        On a GPU, what the ranks side by side hold is evened out, so that one which has taken more
-        than its part doesn't raise its own level. The tests tell this rank's processes and theirs.
-        """
-        levels = []
-        for draw in seat.draws:
-            group = self._beside(draw)
-            room = self._room(draw.pool, draw.under, _count(group))
-            total = room.part + room.promised - sum(each.overhead * each.alike for each in group)
-            if self.pools[draw.pool].scope == "gpu":
-                holders = (each for each in self._on[draw.pool] if each.role == "process")
-                total += draw.held + sum(
-                    each.held
-                    for each in holders
-                    if is_own(each.pid) or (each.under == draw.under and is_of_job(each.pid))
-                )
-            else:  # only its own use is known
-                total += draw.held * _count(group)
-            levels.append(max(0, total) // _count(group) * draw.ways)
-        return min(levels)
+    def shifts(self, draw: Entry) -> dict[int, Shift]:
+        """By local rank, what a rank should remember of a pool that it has divided with others."""
+        for room in reversed(list(self._rooms_over(draw))):
+            if sum(each.is_in_call for each in room.sharers) > 1:
+                own = next(e for e in (draw, *self._above(draw)) if e in room.entries)
+                rows = zip(room.entries, room.sharers, room.shifts, strict=True)
+                table = {entry.number: shift for entry, each, shift in rows if each.is_in_call}
+                return table | {draw.number: room.shifts[room.entries.index(own)]}
+        return {}
 
     # What a rank could have.
 
@@ -193,7 +117,7 @@ class Ledger:
         rivals = Counter((draw.pool, draw.under) for seat in seats for draw in seat.draws)
 
         def room(draw: Entry) -> int:
-            return after._unplanned(draw)[0] // rivals[draw.pool, draw.under] * draw.ways
+            return after._unplanned(draw) // rivals[draw.pool, draw.under] * draw.ways
 
         return [whole_pages(min(map(room, seat.draws))) for seat in seats]
 
@@ -202,16 +126,19 @@ class Ledger:
 
         A claim comes before the equal parts, so this is all that nobody else holds or has claimed.
         """
-        return min(map(self._claimable, seat.draws), default=-1)
+        return min(map(self._claimable, self._hard_limits(seat)), default=-1)
 
     def tightest(self, seat: Seat) -> Entry:
         """The entry that sets `claimable`."""
-        return min(seat.draws, key=self._claimable)
+        return min(self._hard_limits(seat), key=self._claimable)
+
+    def _hard_limits(self, seat: Seat) -> list[Entry]:
+        return [draw for draw in seat.draws if self.pools[draw.pool].kind != "preset"]
 
     def _claimable(self, draw: Entry) -> int:
         unclaimed = self.pools[draw.pool].free - self._claimed(draw.pool)
-        own = sum(claimant.promised for claimant in self._above(draw))
-        return (unclaimed + own - _charges([draw])) * draw.ways
+        own = draw.cached + sum(claimant.promised for claimant in self._above(draw))
+        return (unclaimed + own - draw.charges) * draw.ways
 
     def open_claimants(self, seat: Seat) -> int:
         """How many others would divide what a rank leaves unclaimed there, having named no need."""
@@ -223,7 +150,8 @@ class Ledger:
 
     def capacity(self, seat: Seat) -> int:
         """What a rank could take there if no other process held or claimed anything."""
-        sizes = ((self.pools[draw.pool].usable - draw.held) * draw.ways for draw in seat.draws)
+        draws = self._hard_limits(seat)
+        sizes = ((self.pools[d.pool].usable - d.held + d.cached) * d.ways for d in draws)
         return min(sizes, default=0)
 
     # Other ledgers.
@@ -235,18 +163,17 @@ class Ledger:
         return self.adding(draw for seat in seats for draw in seat.draws)
 
     def assumed(self, draw: Entry, ranks: int) -> Entry:
-        """The entry of ranks outside the call. They are like this one, but have no context yet."""
+        """The entry of ranks outside the call, of which nothing is known but that they are here."""
         # A wrapper of another job than this one was put around the launcher, and so all its ranks.
         around = (each for each in self._above(draw) if WRAPPER in each.kinds)
         under = next((each.name for each in around if not each.is_of_job), "")
-        context = context_charge(has_context=False) if draw.context else 0
-        return draw._replace(role="assumed", under=under, context=context, alike=ranks)
+        return Entry("assumed", draw.pool, draw.gpu, under, alike=ranks)
 
     def granting(self, seat: Seat, need: int) -> "Ledger":
         """As it would be after a rank's claim. That comes out of the claims above it first."""
         entries = list(self.entries)
         for draw in seat.promising(need).draws:
-            wanted = rest = draw.promised + _charges([draw])
+            wanted = rest = max(0, draw.promised + draw.charges - draw.cached)
             for claimant in self._above(draw):
                 drawn = min(rest, claimant.promised)
                 smaller = claimant._replace(promised=claimant.promised - drawn)
@@ -281,7 +208,7 @@ class Ledger:
             for place, draw in enumerate(draws):
                 for own in (each for each in self._above(draw)[:1] if kind in each.kinds):
                     entries[entries.index(own)] = own._replace(is_of_job=False, alike=0)
-                    draws[place] = draw._replace(under=own.under)
+                    draws[place] = draw._replace(under=own.under, held=0, cached=0)
                     holding = max(holding, (own.held + own.promised) * own.ways)
             seats.append(seat._replace(draws=tuple(draws), holding=holding))
         return replace(self, entries=tuple(entries), seats={**self.seats, rank: tuple(seats)})
@@ -292,10 +219,11 @@ class Ledger:
         given_back = {each for draw in draws for each in self._above(draw)[:1]}
 
         def moved_up(entry: Entry) -> Entry:
-            above = (each.name for each in self._above(entry) if each not in given_back)
+            above = self._above(entry)
+            kept = next((each.name for each in above if each not in given_back), "")
             # The ranks are claimants still, so every other claimant keeps its equal part.
-            is_of_job = any(each.pool == entry.pool for each in given_back) or entry.is_of_job
-            return entry._replace(under=next(above, ""), is_of_job=is_of_job)
+            kinds = entry.kinds.union(*(each.kinds for each in above if each in given_back))
+            return entry._replace(under=kept, kinds=kinds)
 
         seats = {
             rank: tuple(seat._replace(draws=tuple(map(moved_up, seat.draws))) for seat in seats)
@@ -306,15 +234,18 @@ class Ledger:
 
     # The tree.
 
+    def on(self, pool: str) -> Sequence[Entry]:
+        return self._by_pool.get(pool, ())
+
     @cached_property
-    def _on(self) -> Mapping[str, list[Entry]]:
+    def _by_pool(self) -> Mapping[str, list[Entry]]:
         by_pool = defaultdict(list)
         for entry in self.entries:
             by_pool[entry.pool].append(entry)
         return by_pool
 
     def _claimants(self, pool: str) -> dict[str, Entry]:
-        return {each.name: each for each in self._on[pool] if each.role == "claimant"}
+        return {each.name: each for each in self.on(pool) if each.role == "claimant"}
 
     def _claimed(self, pool: str) -> int:
         return sum(each.promised for each in self._claimants(pool).values())
@@ -324,79 +255,132 @@ class Ledger:
         claimant = entry.under and self._claimants(entry.pool).get(entry.under)
         return [claimant, *self._above(claimant)] if claimant else []
 
+    def _under(self, pool: str, name: str) -> list[Entry]:
+        """The entries right under a claimant, or with "" those at the top."""
+        return [each for each in self.on(pool) if each.under == name]
+
+    def _subtree(self, entry: Entry) -> Iterator[Entry]:
+        yield entry
+        if entry.role == "claimant":
+            for each in self._under(entry.pool, entry.name):
+                yield from self._subtree(each)
+
     def _others(self, draws: Sequence[Entry]) -> list[Entry]:
-        """The claimants on a rank's pools that it isn't under, with the largest first."""
+        """The live claimants on a rank's pools that it isn't under, with the largest first."""
         own = {each.name for draw in draws for each in self._above(draw)}
         every = {each.name: each for draw in draws for each in self._claimants(draw.pool).values()}
-        others = (each for name, each in every.items() if name not in own)
+        others = (each for name, each in every.items() if name not in own and not each.has_ended)
         return sorted(others, key=lambda each: -each.promised)
 
     def _beside(self, draw: Entry) -> list[Entry]:
-        """A rank's entry, and those of the ranks that divide the same room."""
-        if self.pools[draw.pool].scope == "rank":
-            return [draw]
-        ranks = (each for each in self._on[draw.pool] if each.role in ("rank", "assumed"))
-        return [each for each in ranks if each.under == draw.under]
+        """A rank's entry, and those of the call's other ranks that are in the same room."""
+        return [each for each in self._under(draw.pool, draw.under) if each.role == "rank"]
 
-    def _room(self, pool: str, under: str, takers: int) -> _Room:
-        """What so many of the entries under one claimant get, or with "" of those at the top."""
-        if self.pools[pool].scope == "rank":
-            return _Room(self.pools[pool].free - self._claimed(pool), 0, 1)
-        if under:
-            claimant = self._claimants(pool)[under]
-            part, promised, sharers = self._room(pool, claimant.under, 1)
-            promised += claimant.promised
-        else:
-            part, promised, sharers = self.pools[pool].free - self._claimed(pool), 0, 1
-        parts = self._parts(pool, under)
-        # Where more is claimed than is free, any one of them may be left with all of the lack.
-        part = min(part, part * takers // parts)
-        return _Room(part, promised * takers // parts, sharers + parts - 1)
+    # The levels.
 
-    def _parts(self, pool: str, under: str) -> int:
-        """Into how many equal parts a claimant's room goes, or with "" the pool's."""
-        entries = [each for each in self._on[pool] if each.role != "process"]
-        takers = [each for each in entries if each.under == under]
-        # Claimants divide the rest among themselves, and know nothing of a job that has no claim.
-        # That job leaves a part only to those that named no need, as the others have theirs.
-        job_claims = any(each.is_of_job or (each.role == "rank" and each.under) for each in entries)
-        if not under and not job_claims:
-            takers = [each for each in takers if each.role != "claimant" or each.is_open]
-        return _count(takers)
-
-    def _unplanned(self, draw: Entry) -> tuple[int, int]:
-        """What the call's ranks beside this one have, less what is planned; and their number."""
+    def _unplanned(self, draw: Entry) -> int:
+        """What the levels of a rank and of those beside it leave, less what they have planned."""
         group = self._beside(draw)
-        callers = [each for each in group if each.role == "rank"]
-        room = self._room(draw.pool, draw.under, _count(group))
-        theirs = (room.part + room.promised - _charges(group)) * _count(callers) // _count(group)
-        return theirs - sum(each.promised for each in callers), _count(callers)
+        taken = _held(group) + sum(each.charges + each.promised for each in group)
+        return self._level_beside(draw) - taken
+
+    def _level_beside(self, draw: Entry) -> int:
+        room = self._room(draw.pool, draw.under)
+        rows = zip(room.entries, room.levels, strict=True)
+        return sum(level for entry, level in rows if entry.role == "rank")
+
+    def _rooms_over(self, draw: Entry) -> Iterator[_Room]:
+        """The room that a rank is in, and then those that it is a part of."""
+        return (self._room(draw.pool, each.under) for each in (draw, *self._above(draw)))
+
+    @cached_property
+    def _divided(self) -> dict[tuple[str, str], _Room]:
+        return {}
+
+    def _room(self, pool: str, under: str) -> _Room:
+        """The room under a claimant, or with "" the whole pool."""
+        if (pool, under) not in self._divided:
+            entries = self._under(pool, under)
+            nbytes = sum(map(self._held_under, entries))
+            if under:
+                claimant = self._claimants(pool)[under]
+                outer = self._room(pool, claimant.under)
+                nbytes += outer.levels[outer.entries.index(claimant)] - self._held_under(claimant)
+            else:
+                nbytes += self.pools[pool].free
+            sharers = self._sharers(entries, is_the_top=not under)
+            divided = levels.divide(nbytes, sharers, under)
+            self._divided[pool, under] = _Room(entries, sharers, *divided)
+        return self._divided[pool, under]
+
+    def _held_under(self, entry: Entry) -> int:
+        if entry.role != "claimant":
+            return entry.held * entry.alike
+        return max(entry.held, sum(map(self._held_under, self._under(entry.pool, entry.name))))
+
+    def _sharers(self, entries: Sequence[Entry], is_the_top: bool) -> list[Sharer]:
+        sharers = list(map(self._sharer, entries))
+        if is_the_top and not any(each.is_of_job and each.has_claim for each in sharers):
+            # Claimants divide the rest among themselves, and know nothing of a job with no claim.
+            # That job leaves a part only to those that named no need, as the others have theirs.
+            for place, entry in enumerate(entries):
+                if entry.role == "claimant" and not entry.is_open:
+                    sharers[place] = sharers[place]._replace(ranks=0)
+        return sharers
+
+    def _sharer(self, entry: Entry) -> Sharer:
+        if entry.role != "claimant":
+            return Sharer(
+                entry.alike,
+                entry.held * entry.alike + entry.charges,
+                has_claim=bool(entry.kinds),
+                is_in_call=entry.role == "rank",
+                shift=entry.shift,
+                unseen=entry.unseen,
+            )
+        tree = list(self._subtree(entry))
+        unspent = sum(each.promised for each in tree if each.role == "claimant")
+        callers = [each for each in tree if each.role == "rank"]
+        return Sharer(
+            entry.alike,
+            self._held_under(entry) + unspent,
+            entry.claimed,
+            entry.ahead,
+            has_claim=True,
+            is_of_job=entry.is_of_job or bool(callers),
+            is_in_call=bool(callers),
+            shift=callers[0].shift if callers else entry.shift,
+            unseen=max(each.unseen for each in tree),
+        )
 
 
 def _count(entries: Iterable[Entry]) -> int:
     return sum(each.alike for each in entries)
 
 
-def _charges(entries: Iterable[Entry]) -> int:
-    return sum((each.context + each.overhead) * each.alike for each in entries)
+def _held(entries: Iterable[Entry]) -> int:
+    return sum(each.held * each.alike for each in entries)
 
 
 def merged(views: Sequence[Ledger]) -> Ledger:
-    """One ledger from what each of a node's ranks has read. Where they differ, it errs low."""
-    pools: dict[str, Pool] = {}
+    """One ledger from what each of a node's ranks has read. Where they differ, it errs low.
+
+    What is free and what the claimants hold were read together, so both come from one view.
+    """
+    fullest: dict[str, Ledger] = {}
+    for view in views:
+        for key, pool in view.pools.items():
+            if key not in fullest or pool.free < fullest[key].pools[key].free:
+                fullest[key] = view
     claimants: dict[tuple[str, str], Entry] = {}
     for view in views:
-        for pool in view.pools.values():
-            if pool.key not in pools or pool.free < pools[pool.key].free:
-                pools[pool.key] = pool
         for each in view.entries:
-            earlier = claimants.setdefault((each.pool, each.name), each)
-            if each.promised > earlier.promised:
+            if view is fullest[each.pool] or (each.pool, each.name) not in claimants:
                 claimants[each.pool, each.name] = each
     return Ledger(
-        pools,
+        {key: view.pools[key] for key, view in fullest.items()},
         tuple(claimants.values()),
         {rank: seats for view in views for rank, seats in view.seats.items()},
         tuple(local_rank for view in views for local_rank in view.present),
-        tuple({local_rank for view in views for local_rank in view.claiming}),
+        tuple(pid for view in views for pid in view.pids),
     )

@@ -5,9 +5,18 @@ from typing import NamedTuple
 
 from rankmap._core.records import MARGIN
 from rankmap._core.text import count, plain, size
-from rankmap._memory.ledger import Division, Ledger, Seat
+from rankmap._memory.entries import Seat
+from rankmap._memory.ledger import Division, Ledger
 
 TIERS = ("device", "host", "disk")
+
+
+class GpuShare(NamedTuple):
+    """What a cap on one of a rank's GPUs is set from. Neither share has what lies in a cache."""
+
+    fresh: int
+    uncapped: int  # as it would be if no framework had a cap
+    capacity: int  # as in Seat
 
 
 class Shares(NamedTuple):
@@ -20,6 +29,14 @@ class Shares(NamedTuple):
     reserve: Mapping[str, int]
     skipped: Sequence[str] = ()  # the limits that couldn't be read, and why
     of_devices: Sequence[int] = ()  # the share of each of its GPUs, or of the CPU
+    of_gpus: Sequence[GpuShare] = ()
+    remarks: Sequence[str] = ()  # on the device's share
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether anyone else is counted on one of the rank's GPUs."""
+        on_gpus = (each for each in self.divisions if each.pool.tier == "device")
+        return any(each.sharers > 1 or each.claimed or each.claimants for each in on_gpus)
 
     def is_known(self, tier: str) -> bool:
         pools = (each.pool for each in self.divisions if each.pool.kind == "unknown")
@@ -33,8 +50,9 @@ def _tiers_of(tier: str, unified: bool) -> tuple[str, ...]:
 
 def of_rank(ledger: Ledger, seats: Sequence[Seat], reserve: Mapping[str, int]) -> Shares:
     """The shares of a rank that has taken these seats. Its current GPU's comes first."""
-    further = [seat for seat in seats[1:] if seat.gpu]
-    own = [ledger.divide(draw) for seat in seats if seat not in further for draw in seat.draws]
+    divided = [(seat, list(map(ledger.divide, seat.draws))) for seat in seats]
+    others = (divisions for seat, divisions in divided[1:] if not seat.gpu)
+    own = [each for divisions in (divided[0][1], *others) for each in divisions]
     unified, in_ram = seats[0].gpu is None or seats[0].gpu.unified, _disk_is_ram(own)
     nbytes, sharers = {}, {}
     for tier in TIERS:
@@ -46,12 +64,22 @@ def of_rank(ledger: Ledger, seats: Sequence[Seat], reserve: Mapping[str, int]) -
     if in_ram:
         nbytes["disk"] = min(nbytes["disk"], nbytes["host"])
 
-    of_devices = [nbytes["device"]]
-    for seat in further:
-        reserved = _reserved("device", reserve, bool(seat.gpu and seat.gpu.unified), in_ram)
-        of_devices.append(max(0, ledger.share(seat) - reserved))
-        own += (each for each in map(ledger.divide, seat.draws) if each.pool.tier == "device")
-    return Shares(nbytes, sharers, unified, own, reserve, ledger.skipped, of_devices)
+    of_devices, of_gpus = [nbytes["device"]], []
+    for seat, divisions in divided:
+        if seat.gpu:
+            reserved = _reserved("device", reserve, seat.gpu.unified, in_ram)
+            of_gpus.append(_gpu_share(seat, divisions, reserved))
+            if seat is not seats[0]:
+                of_devices.append(max(0, min(each.share for each in divisions) - reserved))
+                own += (each for each in divisions if each.pool.tier == "device")
+    return Shares(nbytes, sharers, unified, own, reserve, ledger.skipped, of_devices, of_gpus)
+
+
+def _gpu_share(seat: Seat, divisions: Sequence[Division], reserved: int) -> GpuShare:
+    taken = reserved + max(each.cached for each in divisions)
+    share = min(each.share for each in divisions)
+    uncapped = min(each.share for each in divisions if not each.pool.is_a_frameworks)
+    return GpuShare(max(0, share - taken), max(0, uncapped - taken), seat.capacity)
 
 
 def _disk_is_ram(divisions: Iterable[Division]) -> bool:
@@ -77,6 +105,9 @@ def explain(shares: Shares) -> str:
         lines += [f"  {each.source}: {_arithmetic(each)}" for each in divisions]
         claimants = dict.fromkeys(other for each in divisions for other in each.claimants)
         lines += [f"  claim: {other}" for other in claimants]
+        if any(each.errs_low for each in divisions):
+            lines.append("  this errs low, since the driver can't tell which bytes are this rank's")
+        lines += [f"  {remark}" for remark in shares.remarks if tier == "device"]
         if (shares.unified and tier == "device") or (in_ram and tier == "disk"):
             lines.append("  the same bytes as host, to be spent once")
         if reserved := _reserved(tier, shares.reserve, shares.unified, in_ram):
@@ -91,20 +122,24 @@ def explain(shares: Shares) -> str:
 
 
 def _arithmetic(division: Division) -> str:
-    free = f"{size(division.free)} {'granted' if division.pool.kind == 'grant' else 'free'}"
-    start, room = "", free
-    if division.claimed or division.claimants:
-        start = (
-            f"{free} - {size(division.claimed)} claimed, for {count(division.sharers, 'sharer')}; "
-        )
-        room = f"a part of {size(max(0, division.part))}"
-        if division.promised:
-            room += f" + {size(division.promised)} of its own claim"
+    room = f"{size(division.free)} {'granted' if division.pool.kind == 'grant' else 'free'}"
+    start, costs, ranks = "", [], count(division.ranks, "rank")
+    assumed = f" ({division.assumed} assumed)" if division.assumed else ""
+    if division.level is None:
+        ranks += assumed
+    else:
+        claimed = f", {size(division.claimed)} of it claimed" if division.claimed else ""
+        start = f"{room}{claimed}, for {count(division.sharers, 'sharer')}{assumed}; "
+        room = f"a level of {size(max(0, division.level))}"
+        if division.held:
+            costs.append(f"{size(division.held)} held")
     if division.overhead:
-        room = f"({room} - an estimated {size(division.overhead)} {purpose(division)})"
-    text = f"{start}{room} / {count(division.ranks, 'rank')}"
-    if division.assumed:
-        text += f" ({division.assumed} assumed)"
+        costs.append(f"an estimated {size(division.overhead)} {purpose(division)}")
+    if costs:
+        room = f"({' - '.join([room, *costs])})"
+    text = f"{start}{room} / {ranks}"
+    if division.cached:
+        text += f" + {size(division.cached)} that stays cached, perhaps in pieces"
     if division.is_rounded:
         text += ", rounded down to 2 MiB"
     return f"{text} = {size(division.share)}"

@@ -7,9 +7,11 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from rankmap import _vendors
+from rankmap._core import processes
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import (
     MARGIN,
+    MIB,
     Cores,
     Gpu,
     GpuStatus,
@@ -23,6 +25,8 @@ from rankmap._core.records import (
 )
 from rankmap._node import cpus, host, pci
 from rankmap._vendors import Vendor
+
+_UNLISTED = 8 * MIB  # of each context, about 7 MiB are charged to no process
 
 
 class Occupancy(NamedTuple):
@@ -161,8 +165,20 @@ class Machine(ABC):
     def disk(self, scratch: str | None) -> Reading:
         return host.disk(scratch)
 
-    def cap(self, gpu: Gpu, more: int, loosen: bool) -> Callable[[], None] | None:
+    def resident(self, pid: int) -> int:
+        """The bytes of the host that a process holds, and that the kernel can't just drop."""
+        return 0
+
+    def room_in_context(self, gpu: Gpu) -> int | None:
+        """As `Vendor.room_in_context`."""
+        return None
+
+    def cap(self, gpu: Gpu, more: int) -> Callable[[], None] | None:
         """As `Framework.cap`, for a machine that has an allocator of its own."""
+        return None
+
+    def cap_in_force(self, gpu: Gpu) -> tuple[int, int] | None:
+        """The limit that `cap` has set, and what is held under it."""
         return None
 
 
@@ -240,7 +256,14 @@ class LiveMachine(Machine):
         # In a container the driver may list another namespace's pids, or none at all.
         are_here = all(map(psutil.pid_exists, holders))
         unlisted = reading.used - sum(filter(None, holders.values()))
-        return Occupancy(reading, holders, are_here and unlisted < MARGIN)
+        is_whole = are_here and unlisted < MARGIN + _UNLISTED * len(holders)
+        return Occupancy(reading, holders, is_whole)
+
+    def resident(self, pid: int) -> int:
+        return processes.own_bytes("RssAnon", "self" if pid == os.getpid() else pid)
+
+    def room_in_context(self, gpu: Gpu) -> int | None:
+        return _vendors.of(gpu.kind).room_in_context(self.node(), gpu)
 
     def topology(self, gpus: Sequence[Gpu], launch: Launch | None = None) -> Topology:
         online, sites = cpus.online_threads(), {}

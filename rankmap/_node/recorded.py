@@ -253,10 +253,18 @@ class AllocatingMachine(RecordedMachine):
             weakref.finalize(block, self._dropped.append, charges)
         return block
 
-    def cap(self, gpu: Gpu, more: int, loosen: bool) -> Callable[[], None]:
+    def cap(self, gpu: Gpu, more: int) -> Callable[[], None]:
         before, limit = self._caps.get(gpu.uuid), self._held([gpu.uuid]) + more
-        self._caps[gpu.uuid] = limit if loosen or before is None else min(limit, before)
+        self._caps[gpu.uuid] = limit if before is None else min(limit, before)
         return partial(self._caps.__setitem__, gpu.uuid, before)
+
+    def cap_in_force(self, gpu: Gpu) -> tuple[int, int] | None:
+        limit = self._caps.get(gpu.uuid)
+        return None if limit is None else (limit, self._held([gpu.uuid]))
+
+    def resident(self, pid: int) -> int:
+        on_unified_gpus = self._held([gpu.uuid for gpu in self.node().gpus if gpu.unified])
+        return self._held([_HOST]) - on_unified_gpus if pid == os.getpid() else 0
 
     def _held(self, accounts: Sequence[str]) -> int:
         with self._lock:

@@ -8,8 +8,9 @@ from rankmap import _frameworks, _vendors
 from rankmap._core.errors import BindError, RankmapError
 from rankmap._core.records import MARGIN, Assignment, Gpu, Launch
 from rankmap._core.text import gpu_on_host, size
-from rankmap._frameworks import Framework, Limit
-from rankmap._memory.reading import Caller, read_ledger
+from rankmap._frameworks import Framework
+from rankmap._memory.caller import Caller
+from rankmap._memory.reading import read_ledger
 from rankmap._node.machine import Machine, set_variables
 from rankmap._placement import own
 from rankmap._vendors import TOO_FULL, cannot_bind, taken
@@ -125,11 +126,3 @@ def keep_off_other_gpus(mine: Assignment, has_neighbours: bool, undo: ExitStack)
     is_needed = has_neighbours or mine.ordinals != (0,)
     warnings = [each.keep_to(mine.ordinals, is_needed, undo) for each in frameworks]
     return " ".join(filter(None, warnings))
-
-
-def limits_of(machine: Machine, mine: Assignment, shares: Sequence[int]) -> list[Limit]:
-    limits = []
-    for gpu, ordinal, share in zip(mine.gpus, mine.ordinals, shares, strict=True):
-        whole = machine.memory(gpu) or machine.host().readings[0]
-        limits.append(Limit(ordinal, share, whole.total))
-    return limits

@@ -4,21 +4,19 @@ import multiprocessing
 import os
 import threading
 import warnings
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Literal, cast
 
-from rankmap import _frameworks
-from rankmap._core.errors import byte_count, seconds, whole_number
+from rankmap._core.errors import Size, byte_count, seconds, whole_number
 from rankmap._core.records import Assignment, GpuCount, Launch
 from rankmap._job.signals import collective
 from rankmap._job.team import Team
 from rankmap._job.teams import Comm
-from rankmap._memory.claiming import give_up
-from rankmap._memory.ledger import BIND
-from rankmap._memory.reading import Caller
+from rankmap._memory.caller import Caller
+from rankmap._memory.claiming import give_up, leave_record
+from rankmap._memory.entries import BIND
 from rankmap._node import cpus
-from rankmap._placement import applying, own
+from rankmap._placement import applying, caps, own
 from rankmap._placement.device import Device, assignment_of, visible_ordinal
 from rankmap._placement.plan import POLICIES
 from rankmap._placement.planning import Claiming, own_part
@@ -45,7 +43,7 @@ def bind(
     pin_cpus: bool = False,
     require_gpu: bool = False,
     gpus: int | Literal["all"] = 1,
-    need: int | str | None = None,
+    need: Size | None = None,
     wait: float = 0,
 ) -> Device:
     """Make this rank's GPU current in the calling thread, and return it. Collective.
@@ -61,7 +59,7 @@ def bind(
             "freest". "topology" also pins each rank to cores near its GPU, in place of the
             launcher's pinning. "freest" claims the GPU with the most room, counting other jobs.
         isolate: Hide the other GPUs from this process and its children.
-        limit_memory: Cap each imported framework at this rank's share.
+        limit_memory: Cap each imported framework at this rank's share. A lower cap stays.
         pin_cpus: Pin the process to its part of the cores near the GPU.
         require_gpu: Raise where the answer would be the CPU.
         gpus: How many GPUs this rank takes: 0, 1, more, or "all" to divide the node's among its
@@ -73,7 +71,8 @@ def bind(
         The device that this rank is now on: the first of `own_devices()`, or the CPU.
 
     Raises:
-        BindError: The GPU can't be opened, a framework can't follow, or `isolate` comes too late.
+        BindError: The GPU can't be opened, a framework can't follow or can't be capped, `isolate`
+            comes too late, or a claim can't be written.
         DoesNotFitError: Some rank's `need` isn't there in time. No rank then keeps its claim.
         NoDeviceError: The mask is wrong, or there are fewer GPUs than are required.
         LauncherError: This rank's place on its node is unknown.
@@ -100,13 +99,16 @@ def bind(
                 _refuse_what_is_late(earlier, options, _CYCLIC if named else policy, wanted.gpus)
                 binding = _renew(caller, earlier, policy, wanted.need, claiming, require_gpu)
                 steps, is_renewal = options & earlier.options & {"limit_memory"}, True
+                if binding.claimed != earlier.claimed and not binding.capped:
+                    steps |= {"fit"}
             else:
                 wanted = _with_what_is_fixed(state, caller.launch, wanted, named, policy)
                 binding = _choose(caller, str(policy), wanted, options, claiming, require_gpu)
-                steps, is_renewal = options, False
+                steps, is_renewal = options | {"fit"}, False
                 is_placed_already = wanted.fixed and wanted.fixed.is_placed and not named
                 if POLICIES[policy].reads_topology and not is_placed_already:
                     steps |= {"pin_cpus"}
+            leave_record(caller, _whereabouts(caller, binding, earlier), undo)
             binding = _apply(caller, binding, steps, is_renewal, undo)
             # A CPU that only stands in for hidden GPUs is not kept, since the mask may change.
             if binding.assignment.gpu or binding.assignment.abstains or not binding.policy:
@@ -224,6 +226,15 @@ def _choose(
     return binding
 
 
+def _whereabouts(caller: Caller, binding: Binding, earlier: Binding | None) -> set[str]:
+    """The UUIDs of the GPUs that this process is on, with those that its other threads are on."""
+    uuids = {gpu.uuid for gpu in binding.assignment.gpus}
+    if earlier and (record := caller.claims.own_record(caller.relatives.key)):
+        left = earlier.assignment.gpus if earlier.thread == binding.thread else ()
+        uuids |= set(record.gpus) - {gpu.uuid for gpu in left}
+    return uuids
+
+
 def _apply(
     caller: Caller, binding: Binding, steps: frozenset[str], is_renewal: bool, undo: ExitStack
 ) -> Binding:
@@ -237,7 +248,8 @@ def _apply(
     if "isolate" in steps:
         mine = applying.isolate(machine, mine, caller.launch, undo)
     isolates, limits = (bool(mine.gpu) and name in steps for name in ("isolate", "limit_memory"))
-    any_isolates, any_limits = team.on_any_rank(isolates, limits)
+    fits = is_real and "fit" in steps and bool(caps.preallocators(mine))
+    any_isolates, any_needs_shares = team.on_any_rank(isolates, limits or fits)
     if any_isolates:
         # The runtime reads its mask once, so an isolation can't be undone after this.
         applying.preflight(caller, mine.gpu)
@@ -248,32 +260,10 @@ def _apply(
     if is_real and (shortfall := applying.keep_off_other_gpus(mine, has_neighbours, undo)):
         warnings.warn(shortfall, RuntimeWarning, stacklevel=4)
     binding = binding._replace(assignment=mine)
-    if any_limits:
-        team.barrier()  # every context is open before any rank reads what is free
-        shares = shares_of(caller, mine).of_devices
-        if limits and is_real:
-            binding = _cap_frameworks(caller, binding, shares, undo)
-        elif limits and not is_renewal:
-            for gpu, share in zip(mine.gpus, shares, strict=True):
-                if lift := machine.cap(gpu, share, loosen=True):
-                    undo.callback(lift)
+    if any_needs_shares:
+        shares = shares_of(caller, mine)
+        if limits:
+            binding = caps.hold(machine, binding, shares, is_renewal, undo)
+        elif fits:
+            caps.fit(binding, shares, undo)
     return binding
-
-
-def _cap_frameworks(
-    caller: Caller, binding: Binding, shares: Sequence[int], undo: ExitStack
-) -> Binding:
-    """Hold each framework that has no cap yet to its GPUs' shares."""
-    frameworks = _frameworks.following(binding.assignment.gpus[0].kind)
-    limits = applying.limits_of(caller.machine, binding.assignment, shares)
-    uncapped = [each for each in frameworks if each.name not in binding.capped]
-    shortfalls = [each.hold_to(limits, undo) for each in uncapped]
-    if not frameworks:
-        *most, last = _frameworks.FRAMEWORKS
-        shortfalls.append(
-            f"limit_memory has nothing to cap: import a GPU build of {', '.join(most)} or {last} "
-            "before calling bind."
-        )
-    if any(shortfalls):
-        warnings.warn(" ".join(filter(None, shortfalls)), RuntimeWarning, stacklevel=5)
-    return binding._replace(capped=binding.capped | {each.name for each in uncapped})

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -15,10 +15,12 @@ from rankmap._core.text import count, host_name, plain, size
 from rankmap._job import launcher_table
 from rankmap._job.launcher_table import SRUN
 from rankmap._job.signals import let_through
+from rankmap._memory.caller import Caller
 from rankmap._memory.claiming import choose_and_claim
 from rankmap._memory.claims import who
-from rankmap._memory.ledger import Ledger, Seat
-from rankmap._memory.reading import Caller, read_ledger
+from rankmap._memory.entries import Seat
+from rankmap._memory.ledger import Ledger
+from rankmap._memory.reading import give_back_caches, read_ledger
 from rankmap._node.machine import Machine
 from rankmap._node.slurm import gives_each_task_gpus
 from rankmap._placement import freest
@@ -27,6 +29,7 @@ from rankmap._placement.plan import POLICIES, plan_node
 from rankmap._placement.requests import NodeRequests, Request
 
 _POLL_SECONDS = 0.5
+_MEETING_SECONDS = 15  # that ranks with no comm wait for a rank that may never make the call
 _MOST_GPUS, _MOST_HOLDERS = 16, 4  # that a refusal lists
 
 
@@ -59,10 +62,50 @@ def own_part(
         # On the CPU, the need is checked against the host.
         candidates = [] if own.need is None or mine.abstains else mine.gpus or [None]
     if any_needs_room:  # so it is wherever a rank chooses by room
-        mine = _Search(caller, policy, requests, candidates).secure(claiming)
+        give_back_caches(caller, candidates)
+        if claiming and claiming.wait and _has_ranks_to_meet(caller):
+            fixed = None if chooses_by_room(policy, own) else mine
+            mine = _secure_together(caller, own._replace(fixed=fixed), candidates, claiming)
+        else:
+            mine = _Search(caller, policy, requests, candidates).secure(claiming)
     # The ranks of another comm may well want another number of GPUs than was imagined.
     lacks_ranks = caller.team.has_comm and len(requests) < caller.launch.local_size
     return mine._replace(sharers={}) if lacks_ranks and own.gpus != 1 else mine
+
+
+def _has_ranks_to_meet(caller: Caller) -> bool:
+    """Whether this is one of several ranks that would otherwise each claim and wait alone."""
+    if caller.team.has_comm or caller.machine.simulated or caller.launch.local_size == 1:
+        return False
+    relatives = caller.relatives
+    return relatives.number >= 0 and not (relatives.is_worker or relatives.are_pooled)
+
+
+def _secure_together(
+    caller: Caller, own: Request, candidates: Sequence[Gpu | None], claiming: Claiming
+) -> Assignment:
+    """Claim along with the node's other ranks, or two jobs could each get a part and both wait.
+
+    Each rank's own policy has made its request `fixed`, unless that is "freest".
+    """
+    from rankmap._job import node_team
+
+    claims, job, start = caller.claims, caller.relatives.key, time.monotonic()
+    is_first_call = claims.own_record(job) is None
+
+    def are_all_here(numbers: Collection[int]) -> bool:
+        """A rank that has gone past this call won't come, and shows by what it has left."""
+        past = {each.local_rank for each in claims.read() if each.job == job}
+        past |= {each.local_rank for each in claims.records(job) if is_first_call or each.has_ended}
+        return past.union(numbers) >= set(range(caller.launch.local_size))
+
+    seconds = min(claiming.wait, _MEETING_SECONDS)
+    with node_team.meet(job, own.local_rank, are_all_here, seconds) as team:
+        own = own._replace(rank=team.rank)
+        others = [each for each in team.neighbours(own) if each.rank != team.rank]
+        search = _Search(caller._replace(team=team), "freest", [own, *others], candidates)
+        mine = search.secure(claiming, start)
+    return own.fixed or mine
 
 
 def chooses_by_room(policy: str, request: Request) -> bool:
@@ -144,9 +187,10 @@ class _Search:
         self._own, self._candidates = requests[0], candidates
         self._chooses = chooses_by_room(policy, self._own)
 
-    def secure(self, claiming: Claiming | None) -> Assignment:
+    def secure(self, claiming: Claiming | None, start: float | None = None) -> Assignment:
+        """`start` is when the wait began, if that wasn't just now."""
         wait = claiming.wait if claiming else 0
-        team, deadline = self._caller.team, time.monotonic() + wait
+        team, deadline = self._caller.team, (start or time.monotonic()) + wait
         outcome = self._claim(claiming)
         with ExitStack() as stack:
             notice = Notice(stack)

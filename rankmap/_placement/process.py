@@ -8,14 +8,16 @@ from typing import NamedTuple
 from weakref import WeakSet
 
 from rankmap._core.errors import LauncherError
-from rankmap._core.records import Assignment, GpuCount
+from rankmap._core.records import Assignment, GpuCount, Launch
 from rankmap._core.text import node_name
 from rankmap._job import launchers
 from rankmap._job.job import Job
+from rankmap._job.relatives import XDIST_RUN, Relatives
 from rankmap._job.team import ALONE, Team
 from rankmap._job.teams import Teams
+from rankmap._memory.caller import Caller
 from rankmap._memory.claims import ClaimFolder, Claims
-from rankmap._memory.reading import Caller
+from rankmap._memory.entries import Shift
 from rankmap._node.machine import LiveMachine, Machine
 from rankmap._node.recorded import Block, RecordedMachine, Recording
 
@@ -50,9 +52,18 @@ class State:
         self.listeners: list[Callable[[Assignment], None]] = []  # told of each `bind` that succeeds
         self._threads = threading.local()
         self._latest: Binding | None = None
+        self.shifts: dict[str, dict[int, Shift]] = {}  # as in Caller
+        self._relatives: dict[object, Relatives] = {}  # the last one, under all that it rests on
 
     def caller(self, team: Team = ALONE) -> Caller:
-        return Caller(team, self.job.locate(team), self.machine, self.job, self.claims)
+        return self.caller_at(self.job.locate(team), team)
+
+    def caller_at(self, launch: Launch, team: Team = ALONE) -> Caller:
+        key = os.getpid(), launch, os.environ.get(XDIST_RUN)
+        if (relatives := self._relatives.get(key)) is None:
+            relatives = Relatives(self.job, launch, is_real=not self.machine.simulated)
+            self._relatives = {key: relatives}
+        return Caller(team, launch, self.machine, self.job, self.claims, relatives, self.shifts)
 
     def binding(self) -> Binding | None:
         """The calling thread's, or else the one that any thread made last."""

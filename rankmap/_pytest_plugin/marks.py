@@ -1,5 +1,6 @@
 """What the two marks ask for."""
 
+import gc
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ import pytest
 from rankmap._batching import retry
 from rankmap._budgets.budget import memory as memory_of
 from rankmap._budgets.budget import nbytes_avail_mapper
-from rankmap._core.errors import NoDeviceError, byte_count, whole_number
+from rankmap._core.errors import NoDeviceError, Size, byte_count, whole_number
 from rankmap._core.text import count, host_name, size
 from rankmap._job.team import Team
 from rankmap._placement.device import visible_devices
@@ -23,7 +24,7 @@ class Needs(NamedTuple):
     memory: int
 
 
-def _needs(gpus: int = 1, memory: int | str = 0) -> Needs:
+def _needs(gpus: int = 1, memory: Size = 0) -> Needs:
     return Needs(whole_number("gpus", gpus, 0), byte_count("memory", memory))
 
 
@@ -68,7 +69,7 @@ def reason_to_skip(needs: Needs, team: Any) -> str:
         return reason
     if not team.on_any_rank(memory > 0)[0]:
         return ""
-    give_back_caches(team)
+    drop_garbage()
     share = nbytes_avail_mapper(team)["device"]
     if share < memory:
         lack = f"has a share of {size(share)}"
@@ -83,8 +84,7 @@ def _first_lack(team: Team, need: str, lack: str) -> str:
     return team.first_complaint(f"needs {need}; {this_rank} {lack}" if lack else "")
 
 
-def give_back_caches(team: Any) -> None:
-    """Collective. What earlier tests left in the allocators' pools would count as taken."""
+def drop_garbage() -> None:
+    """The arrays that earlier tests left in reference cycles would count as spent."""
     if retry.is_on_a_gpu() and not PROCESS.state().machine.simulated:
-        retry.clear_up()
-    team.barrier()
+        gc.collect()

@@ -58,7 +58,7 @@ class Run:
     def budget(self) -> Budget:
         team: Any = self._ranks.at("rankmap_budget")
         with team.call("rankmap_budget"):
-            marks.give_back_caches(team)
+            marks.drop_garbage()
             return nbytes_avail_mapper(team)
 
     # The marks.

@@ -192,6 +192,10 @@ class Vendor(ABC):
     def has_context(self, node: Node, gpu: Gpu) -> bool:
         """Whether this process is sure to have a context on the GPU."""
 
+    def room_in_context(self, node: Node, gpu: Gpu) -> int | None:
+        """What the runtime says is free, under any cap that only it knows. It opens no context."""
+        return None
+
     def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:
         """The environment, with the masks that the runtime read if they are known."""
         return env

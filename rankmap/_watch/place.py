@@ -3,10 +3,11 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from rankmap._core import processes
 from rankmap._core.records import Assignment, Gpu
-from rankmap._job.job import Job
 from rankmap._memory import shares
-from rankmap._memory.ledger import Ledger, Seat
+from rankmap._memory.entries import Seat
+from rankmap._memory.ledger import Ledger
 from rankmap._memory.reading import read_ledger
 from rankmap._placement.own import own_assignment
 from rankmap._placement.process import State
@@ -44,13 +45,18 @@ def look(state: State, mine: Assignment | None = None) -> Place:
         ledger = ledger_of(caller, mine if is_readable else Assignment())
         seats = ledger.seats[caller.team.rank]
         on_host = next(seat for seat in seats if seat.gpu is None or seat.gpu.unified)
-        place = Place(mine, host=ledger.level(on_host, state.job.is_this_rank, state.job.has))
-        return _on_a_gpu(place, state.job, ledger, seats[0]) if seats[0].gpu else place
+        # A peak counts the mapped files too, which take nothing from a share.
+        mapped = 0 if state.machine.simulated else processes.own_bytes("RssFile")
+        place = Place(mine, host=ledger.level(on_host) + mapped)
+        return _on_a_gpu(place, state, ledger, seats[0]) if seats[0].gpu else place
     return Place(mine)
 
 
-def _on_a_gpu(place: Place, job: Job, ledger: Ledger, seat: Seat) -> Place:
-    level = ledger.level(seat, job.is_this_rank, job.has)
+def _on_a_gpu(place: Place, state: State, ledger: Ledger, seat: Seat) -> Place:
+    assert seat.gpu
+    # A claim doesn't cover the rank's children, but what they hold counts towards its peak.
+    held = state.machine.occupancy(seat.gpu).held_by(state.job.is_this_rank) or 0
+    level = ledger.level(seat) + max(0, held - seat.draws[0].held * seat.draws[0].ways)
     sharers = shares.of_rank(ledger, [seat], {}).sharers["device"]
     return place._replace(device=level, sharers=sharers)
 
@@ -64,11 +70,16 @@ def in_fact(state: State, place: Place) -> Place:
     for gpu in visible.gpus:
         if (occupancy := machine.occupancy(gpu)).held_by(job.is_this_rank):
             # No plan put it there, so only the driver's list shows which ranks are beside it.
-            others = sum(job.has(pid) and not job.is_this_rank(pid) for pid in occupancy.holders)
+            listed = occupancy.largest_first()
+            others = [n for pid, n in listed if job.has(pid) and not job.is_this_rank(pid)]
             ledger = read_ledger(state.caller(), [gpu])
             (seats,) = ledger.seats.values()
             (seat,) = seats
-            ledger = ledger.taken([seat]).adding(ledger.assumed(d, others) for d in seat.draws)
+            shared = (draw for draw in seat.draws if ledger.pools[draw.pool].scope != "rank")
+            beside = (
+                ledger.assumed(d, 1)._replace(held=n // d.ways) for d in shared for n in others
+            )
+            ledger = ledger.taken([seat]).adding(beside)
             moved = place._replace(mine=visible.assign([gpu], ""), forsaken=place.gpus[0])
-            return _on_a_gpu(moved, job, ledger, seat)
+            return _on_a_gpu(moved, state, ledger, seat)
     return place

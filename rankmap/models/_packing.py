@@ -7,7 +7,8 @@ from itertools import product
 from typing import NamedTuple, TypeVar
 
 from rankmap._core.records import PAGE
-from rankmap._memory.ledger import Ledger, Seat, whole_pages
+from rankmap._memory.entries import Seat, whole_pages
+from rankmap._memory.ledger import Ledger
 
 _Home = TypeVar("_Home")
 

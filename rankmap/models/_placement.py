@@ -1,5 +1,6 @@
 """Placing a model on the fewest GPUs that hold it."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -13,14 +14,17 @@ from rankmap._core.records import Assignment, PolicyPosition
 from rankmap._core.text import count, host_name, size
 from rankmap._job.signals import collective, let_through
 from rankmap._job.teams import Comm
+from rankmap._memory.caller import Caller
 from rankmap._memory.claiming import choose_and_claim
-from rankmap._memory.ledger import MODEL, Entry, Ledger
-from rankmap._memory.reading import Caller, read_ledger
+from rankmap._memory.entries import MODEL, Entry
+from rankmap._memory.ledger import Ledger
+from rankmap._memory.members import Members
+from rankmap._memory.reading import give_back_caches, read_ledger
 from rankmap._placement import policies
 from rankmap._placement.device import Device, assignment_of, torch_name
 from rankmap._placement.own import own_assignment
 from rankmap._placement.process import PROCESS
-from rankmap._placement.sharers import ranks_outside, shares_of
+from rankmap._placement.sharers import Outsiders, shares_of
 from rankmap.models import _packing
 from rankmap.models._demand import Demand, check_workload, layers_of, workload_of
 from rankmap.models._devices import entries, parse_devices
@@ -271,18 +275,20 @@ def divide_gpus(
     devices = {device.uuid: device for device in named if device.kind != "cpu"}
     assignments = [assignment_of(device, machine) for device in devices.values()]
     candidates = _candidates(caller, assignments, team.neighbours(caller.local_rank), auto)
-    ledger = read_ledger(caller, [each.gpu for each in candidates], skips_unreadable=True)
+    gpus = [each.gpu for each in candidates]
+    give_back_caches(caller, gpus)
+    ledger = read_ledger(caller, gpus, skips_unreadable=True)
 
-    loads, outside = {}, dict[str, Entry]()
+    loads, outside = {}, dict[str, list[Entry]]()
     bid = team.rank, load, claims, _outside(caller, ledger, candidates)
     for rank, theirs, on_top, assumed in team.neighbours(bid):
         loads[rank] = theirs
         if on_top:
             ledger = ledger.setting_aside(MODEL, rank)
-        for entry in assumed:
-            if entry.alike > outside.setdefault(entry.pool, entry).alike:
-                outside[entry.pool] = entry
-    homes, rooms = _packing.allot(loads, ledger.adding(outside.values()))[team.rank]
+        for pool, theirs_outside in assumed.items():
+            outside[pool] = max(outside.get(pool, []), theirs_outside, key=_ranks_in)
+    ledger = ledger.adding(entry for each in outside.values() for entry in each)
+    homes, rooms = _packing.allot(loads, ledger)[team.rank]
 
     planned = _packing.load_of(load.layers, homes) if homes else {}
     levels, remarks = {}, list[str]()
@@ -298,17 +304,23 @@ def divide_gpus(
     return Rooms([devices[uuid] for uuid in homes] if homes else None, freest, levels, remarks)
 
 
-def _outside(caller: Caller, ledger: Ledger, candidates: Sequence[Assignment]) -> list[Entry]:
-    """The ranks that aren't in the call, and may be on these GPUs."""
+def _ranks_in(entries: Sequence[Entry]) -> int:
+    return sum(each.alike for each in entries)
+
+
+def _outside(
+    caller: Caller, ledger: Ledger, candidates: Sequence[Assignment]
+) -> dict[str, list[Entry]]:
+    """By pool, the ranks that aren't in the call, and may be on these GPUs."""
     ledger = ledger.taken(seats[0] for seats in ledger.seats.values() if seats)
     may_use_the_host = any(gpu.unified for each in candidates for gpu in each.gpus)
     has_cards = may_use_the_host and not all(gpu.unified for gpu in caller.machine.node().gpus)
     # The ranks that end up on cards draw on the host too, so there they count as if outside.
-    beside_cards = replace(ledger, present=(caller.local_rank,))
-    outside: list[Entry] = []
+    members, outside = Members(caller), dict[str, list[Entry]]()
+    beside_cards = replace(ledger, present=(members.own.number,), pids=(os.getpid(),))
     for seat, mine in zip(ledger.seats[caller.team.rank], candidates, strict=True):
         view = beside_cards if has_cards and mine.gpus[0].unified else ledger
-        outside += ranks_outside(caller, view, seat, mine)
+        outside |= Outsiders(caller, view, members).beside(seat, mine)
     return outside
 
 

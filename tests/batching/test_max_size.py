@@ -228,7 +228,7 @@ def test_reserve_stays_unused(cluster, ranks):
         comm.Barrier()
         report([found, failure(rankmap.max_batch_size, trial, comm, reserve=rank * GIB + 1)])
     """
-    share = (8192 // ranks - 500 - 64) // 16
+    share = (8192 // ranks - 532 - 64) // 16
     for found, error in cluster.nvidia(1).with_runtime().job(ranks, code):
         assert 0.94 * (share - 96) <= found <= share - 96
         assert ranks == 1 or error.startswith("DoesNotFitError: reserve is 1.0 GiB")

@@ -55,7 +55,7 @@ def test_4_ranks_on_one_gpu_each_allocate_their_whole_share(cluster, asked):
         report([held.numel() // MIB, rankmap.memory().free // MIB])
         comm.Barrier()
     """
-    assert cluster.nvidia(1).with_runtime().job(4, code) == [[1408, 560]] * 4
+    assert cluster.nvidia(1).with_runtime().job(4, code) == [[1408, 432]] * 4
 
 
 @pytest.mark.any_mpi
@@ -66,7 +66,7 @@ def test_a_rank_with_a_context_is_charged_only_a_margin(cluster):
         comm.Barrier()
         report(rankmap.nbytes_avail_mapper(comm)["device"] // MIB)
     """
-    assert cluster.nvidia(1).job(2, code) == [(8192 - 500 - 640 - 64) // 2] * 2
+    assert cluster.nvidia(1).job(2, code) == [(8192 - 532 - 640 - 64) // 2] * 2
 
 
 @pytest.mark.parametrize("round_robin", [False, True], ids=["block", "round robin"])
@@ -127,10 +127,32 @@ def test_on_the_cpu_device_and_host_are_the_same_bytes(cluster):
     assert cluster.job(2, code) == [[30, 30, True]] * 2
 
 
-@pytest.mark.parametrize("number", [int, numpy.int64, numpy.uint32, sympy.Integer])
-def test_reserve(number):
+ONE_GIB = [
+    *(kind(GIB) for kind in (int, float, str, numpy.int64, numpy.uint32, numpy.float32)),
+    *(kind(GIB) for kind in (numpy.array, numpy.str_, sympy.Integer, sympy.Float)),
+    GIB - 0.5,
+    "1GiB",
+    " 1024 mb ",
+]
+
+
+@pytest.mark.parametrize("gib", ONE_GIB, ids=repr)
+def test_every_call_takes_every_form_of_a_size(gib):
+    with simulate("1x3GiB", used=gib) as machine:
+        block = machine.allocate(gib)
+        assert rankmap.memory().free == GIB
+        for refused in lambda: rankmap.bind(need=gib), lambda: rankmap.split(1, gib):
+            with pytest.raises(rankmap.DoesNotFitError, match=r"1\.0 GiB"):
+                refused()
+        with pytest.raises(rankmap.DoesNotFitError, match=r"reserve is 1\.0 GiB"):
+            rankmap.max_batch_size(print, reserve=gib)
+        del block
+
+
+@pytest.mark.parametrize("gib", ONE_GIB, ids=repr)
+def test_reserve(gib):
     with simulate("1x8GiB"):
-        avail = rankmap.nbytes_avail_mapper(reserve={"device": number(GIB), "disk": 1 << 90})
+        avail = rankmap.nbytes_avail_mapper(reserve={"device": gib, "disk": 1 << 90})
     assert (avail["device"], avail["disk"]) == ((7552 - 1024) * MIB, 0)
     assert type(avail["device"]) is int
 
@@ -140,8 +162,12 @@ def test_reserve(number):
     [
         ({"reserve": {"gpu": 1}}, ValueError, "unknown key 'gpu'"),
         ({"reserve": {"host": -1}}, ValueError, r"reserve\['host'\] is -1.*negative"),
-        ({"reserve": {"host": 1.5}}, TypeError, "1.5, a float"),
-        ({"reserve": {"host": sympy.Symbol("n")}}, TypeError, "must be an integer"),
+        ({"reserve": {"host": -0.5}}, ValueError, r"reserve\['host'\] is -0.5.*negative"),
+        ({"reserve": {"host": float("nan")}}, ValueError, "is nan; it must be a finite size"),
+        ({"reserve": {"host": numpy.float32("inf")}}, ValueError, "is inf"),
+        ({"reserve": {"host": numpy.True_}}, TypeError, "is True, a bool"),
+        ({"reserve": {"host": "much"}}, ValueError, "is 'much'"),
+        ({"reserve": {"host": sympy.Symbol("n")}}, TypeError, "must be a number of bytes"),
         ({"reserve": 5}, TypeError, "reserve is 5"),
         ({"scratch": "/no/such"}, ValueError, "'/no/such'.*No such file"),
         ({"scratch": __file__}, ValueError, "not a folder"),
@@ -178,7 +204,7 @@ def test_bound_ranks_can_spend_their_shares_though_the_driver_withholds_some(clu
         report(share // MIB)
     """
     env = {"PYTORCH_CUDA_ALLOC_CONF": settings}
-    assert cluster.nvidia(1).with_runtime().job(2, code, env=env) == [3596 - 64] * 2
+    assert cluster.nvidia(1).with_runtime().job(2, code, env=env) == [3564 - 64] * 2
 
 
 @pytest.mark.any_mpi

@@ -10,10 +10,10 @@ FIGURES = "m = rankmap.memory(); report([m.total, m.free, m.used, m.cached, m.so
 
 
 @pytest.mark.any_mpi
-@pytest.mark.parametrize("used", [0, 3 * GIB, 8 * GIB - 300 * MIB], ids=["idle", "busy", "full"])
+@pytest.mark.parametrize("used", [0, 3 * GIB, 8 * GIB], ids=["idle", "busy", "full"])
 def test_every_rank_on_a_gpu_gets_integers_without_a_context(cluster, used):
     results = cluster.nvidia(Card(used=used, reserved=300 * MIB)).job(3, FIGURES)
-    assert results == [[8 * GIB, 8 * GIB - 300 * MIB - used, used, 0, "NVML"]] * 3
+    assert results == [[8 * GIB + 300 * MIB, 8 * GIB - used, used, 0, "NVML"]] * 3
     assert cluster.log("cuInit") == []
 
 
@@ -39,7 +39,7 @@ def test_figures_are_live_and_torchs_cache_is_not_free(cluster):
         report([*seen, look(), rankmap.memory().cached])
     """
     seen = cluster.nvidia(2).with_runtime().python(code)
-    assert seen == [[8192, 0], [6668, 0], [6668, 1024], [7692, 0], 0]
+    assert seen == [[8192, 0], [6636, 0], [6636, 1024], [7660, 0], 0]
     assert [gpu for _, gpu in cluster.log("context")] == [1]
 
 

@@ -22,9 +22,8 @@ def test_the_share_is_exported_for_each_library(cluster):
     assert exported(cluster.nvidia(1)) == {
         "RANKMAP_DEVICE_BYTES": str(SHARE),
         "CUPY_GPU_MEMORY_LIMIT": str(SHARE),
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.421875",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.421875",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.421876",
+        "PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.421876",
     }
     assert cluster.log("cuInit") == []
     assert (
@@ -37,7 +36,7 @@ def test_on_the_cpu_and_on_several_gpus(cluster):
     cluster.nvidia(Card(16 * GIB, 10 * GIB), Card(4 * GIB), 2)
     found = exported(cluster, "--gpus", "2")
     assert int(found["RANKMAP_DEVICE_BYTES"]) == 4 * GIB - 640 * MIB
-    assert float(found["XLA_PYTHON_CLIENT_MEM_FRACTION"]) == pytest.approx(5504 / 16384, abs=1e-6)
+    assert float(found["XLA_PYTHON_CLIENT_MEM_FRACTION"]) == pytest.approx(5504 / 16384, abs=2e-6)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def test_on_the_cpu_and_on_several_gpus(cluster):
         ("CUPY_GPU_MEMORY_LIMIT", "0", str(SHARE)),  # no limit
         ("CUPY_GPU_MEMORY_LIMIT", "", str(SHARE)),
         ("XLA_PYTHON_CLIENT_MEM_FRACTION", ".10", ".10"),
-        ("XLA_CLIENT_MEM_FRACTION", "0.9", "0.421875"),
+        ("XLA_CLIENT_MEM_FRACTION", "0.9", "0.421876"),
         ("PYTORCH_ALLOC_CONF", "per_process_memory_fraction:0.1", None),
         (
             "PYTORCH_CUDA_ALLOC_CONF",
@@ -64,16 +63,16 @@ def test_on_the_cpu_and_on_several_gpus(cluster):
 )
 def test_a_lower_cap_and_other_settings_are_kept(cluster, name, given, expected):
     found = exported(cluster.nvidia(1), **{name: given})
-    assert found[name] == (expected or given).format("per_process_memory_fraction:0.421875")
+    assert found[name] == (expected or given).format("per_process_memory_fraction:0.421876")
     assert sum("MEM_FRACTION" in each for each in found) == 1  # JAX refuses its two together
 
 
 def test_a_lower_number_of_bytes_caps_the_libraries_too(cluster):
-    env = {"RANKMAP_DEVICE_BYTES": "1GiB", "XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
+    env = {"RANKMAP_DEVICE_BYTES": "1GiB", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     found = exported(cluster.nvidia(1), **env)
     assert found["CUPY_GPU_MEMORY_LIMIT"] == str(GIB)
-    assert found["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.125000"
-    assert found["XLA_PYTHON_CLIENT_PREALLOCATE"] == "true"
+    assert found["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.125001"
+    assert found["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
 
 @pytest.mark.parametrize(
@@ -116,9 +115,26 @@ def test_real_torch_keeps_to_it(cluster, env):
         share = int(os.environ["RANKMAP_DEVICE_BYTES"])
         take = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device="cuda")
         over = failure(take, share + 4 * MIB)
-        block = take(share - 2 * MIB)
+        assert rankmap.nbytes_avail_mapper()["device"] == share
+        block = take(share)
         comm.Barrier()
         report([share, over[:16]])
     """
     results = cluster.nvidia(1).with_runtime().job(2, code, through=[*EXEC, "--"], env=env)
     assert results == [[SHARE, "OutOfMemoryError"]] * 2
+
+
+def test_the_bytes_are_never_above_a_cap_that_stays(cluster):
+    found = exported(cluster.nvidia(1), CUPY_GPU_MEMORY_LIMIT="25%")
+    assert found["RANKMAP_DEVICE_BYTES"] == str(2 * GIB)
+    assert found["PYTORCH_ALLOC_CONF"] == "per_process_memory_fraction:0.421876"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"],
+)
+def test_a_torch_that_would_ignore_the_cap_is_refused(cluster, setting):
+    name, value = setting.split("=")
+    done = cluster.nvidia(1).command(*EXEC, "true", env={name: value})
+    assert (done.returncode, setting in done.stderr) == (1, True)

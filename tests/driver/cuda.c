@@ -115,12 +115,14 @@ int cuDevicePrimaryCtxGetState(int ordinal, unsigned *flags, int *active) {
     *active = retained[ordinal] > 0;
     return 0;
 }
-static int64_t context_bytes(void) { return atoll(option("context_mib", "500")) << 20; }
+/* As an H100's captures show, a little of each context is charged to no process. */
+#define UNLISTED (7 << 20)
+static int64_t context_bytes(void) { return atoll(option("context_mib", "525")) << 20; }
 int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
     DEVICE(ordinal);
     if (!retained[ordinal]) {
         if (gpu->exclusive && !claim(visible[ordinal])) return UNAVAILABLE;
-        if (!charge(visible[ordinal], context_bytes())) return OUT_OF_MEMORY;
+        if (!charge_partly(visible[ordinal], context_bytes(), UNLISTED)) return OUT_OF_MEMORY;
         note("context", visible[ordinal]);
     }
     retained[ordinal]++;
@@ -129,7 +131,7 @@ int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
 }
 int cuDevicePrimaryCtxRelease_v2(int ordinal) {
     DEVICE(ordinal);
-    if (!--retained[ordinal]) charge(visible[ordinal], -context_bytes());
+    if (!--retained[ordinal]) charge_partly(visible[ordinal], -context_bytes(), -UNLISTED);
     return 0;
 }
 int cuCtxSetCurrent(intptr_t context) { READY; current = context - 1; return 0; }
@@ -139,7 +141,7 @@ int cuCtxSynchronize(void) { READY; return current < 0 ? NO_CONTEXT : broken; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) {
     READY;
     if (current < 0) return NO_CONTEXT;
-    *free = free_bytes(visible[current]);
+    *free = room(visible[current]);
     return cuDeviceTotalMem_v2(total, current);
 }
 

@@ -11,9 +11,9 @@ GIB = 1 << 30
 
 @dataclass
 class Card:
-    total: int = 8 * GIB
+    total: int = 8 * GIB  # as CUDA gives it
     used: int = 0
-    reserved: int = 0
+    reserved: int = 479 * MIB  # NVML's total has this besides, as on an H100
     name: str = "NVIDIA H100"
     speed: int = 0
     cpus: tuple = ()
@@ -42,7 +42,7 @@ class IntelCard:
         """Its tiles, as level_zero.c reads them."""
         facts = {"name": self.name, "speed": self.model, "bus": self.bus or 0x18 + index}
         facts |= {"unified": self.integrated, "lost": self.lost}
-        return [Card(self.total, used, **facts) for used in self.used or [32 * MIB] * self.tiles]
+        return [Card(self.total, used, 0, **facts) for used in self.used or [32 * MIB] * self.tiles]
 
 
 ARC = IntelCard(1, 16 * GIB, name="Intel(R) Arc(TM) A770 Graphics", model=0x56A0)
@@ -61,14 +61,15 @@ def write_node(folder, cards, options, uuids):
     def line(identity, card, index, memory, parent=-1):
         identity = identity.removeprefix("GPU-") if card.jetson else identity
         flags = card.lost, card.exclusive, card.unified, bool(card.slices)
-        numbers = card.total, card.reserved, card.used, sum(1 << cpu for cpu in card.cpus)
+        cpus = sum(1 << cpu for cpu in card.cpus)
+        numbers = card.total + card.reserved, card.reserved, card.used, cpus
         fields = identity, *numbers, card.bus or 0x1A + index, card.speed, *map(int, flags), parent
         return " ".join(map(str, (*fields, memory, card.numa, card.name))) + "\n"
 
     lines = [line(uuids[index], card, index, index) for index, card in enumerate(cards)]
     slices = [(index, total) for index, card in enumerate(cards) for total in card.slices]
     for index, total in slices:
-        part = Card(total, name=f"{cards[index].name} MIG {total // GIB}gb")
+        part = Card(total, reserved=0, name=f"{cards[index].name} MIG {total // GIB}gb")
         first = len(lines)
         for _ in range(cards[index].compute_instances):
             identity = uuid_of(len(lines) - len(cards), prefix="MIG")

@@ -9,7 +9,7 @@
 
 typedef struct {
     int length;
-    struct { int pid, gpu; uint64_t bytes; } slots[SLOTS];
+    struct { int pid, gpu; uint64_t bytes, unlisted; } slots[SLOTS];
 } Ledger;
 
 Gpu gpus[MAX_GPUS];
@@ -76,12 +76,25 @@ int holders(int gpu, int *pids, uint64_t *bytes, int most) {
 }
 
 uint64_t free_bytes(int gpu) {
-    int pids[SLOTS];
-    uint64_t bytes[SLOTS], left = gpus[gpu].total - gpus[gpu].reserved - gpus[gpu].used;
-    for (int user = 0; user < gpu_count; user++)
-        if (gpus[user].memory == gpus[gpu].memory)
-            for (int i = holders(user, pids, bytes, SLOTS); i--;) left -= bytes[i];
+    uint64_t left = gpus[gpu].total - gpus[gpu].reserved - gpus[gpu].used;
+    for (int i = 0; i < ledger->length; i++)
+        if (gpus[ledger->slots[i].gpu].memory == gpus[gpu].memory && !kill(ledger->slots[i].pid, 0))
+            left -= ledger->slots[i].bytes + ledger->slots[i].unlisted;
     return left;
+}
+
+static int own_slot(int gpu) {
+    int i = 0;
+    while (i < ledger->length && (ledger->slots[i].pid != getpid() || ledger->slots[i].gpu != gpu)) i++;
+    if (i == SLOTS) abort();
+    return i;
+}
+
+uint64_t room(int gpu) {
+    uint64_t cap = atoll(option("mps_cap_mib", "0")) << 20, free = free_bytes(gpu);
+    if (!cap) return free;
+    uint64_t left = cap - ledger->slots[own_slot(gpu)].bytes;
+    return left < free ? left : free;
 }
 
 int claim(int gpu) {
@@ -90,18 +103,20 @@ int claim(int gpu) {
     return !lockf(open(path(name), O_RDWR | O_CREAT, 0666), F_TLOCK, 0);
 }
 
-int charge(int gpu, int64_t bytes) {
-    int lock = open(path("ledger"), O_RDWR), i = 0;
+int charge(int gpu, int64_t bytes) { return charge_partly(gpu, bytes, 0); }
+
+int charge_partly(int gpu, int64_t bytes, int64_t unlisted) {
+    int lock = open(path("ledger"), O_RDWR);
     flock(lock, LOCK_EX);
     /* cuda.h, on cuMemGetInfo: not all that is reported free can be allocated. */
     uint64_t withheld = atoll(option("withheld_mib", "33")) << 20;
-    int fits = bytes <= 0 || bytes + withheld <= free_bytes(gpu);
+    int fits = bytes <= 0 || bytes + unlisted + withheld <= room(gpu);
     if (fits) {
-        while (i < ledger->length && (ledger->slots[i].pid != getpid() || ledger->slots[i].gpu != gpu)) i++;
-        if (i == SLOTS) abort();
+        int i = own_slot(gpu);
         ledger->slots[i].pid = getpid();
         ledger->slots[i].gpu = gpu;
         ledger->slots[i].bytes += bytes;
+        ledger->slots[i].unlisted += unlisted;
         if (i == ledger->length) ledger->length++;
     }
     close(lock);

@@ -28,5 +28,7 @@ HIDDEN void hang_if(const char *call); /* never returns if the option `hang_in` 
 HIDDEN void note(const char *call, int gpu);
 HIDDEN uint64_t free_bytes(int gpu);
 HIDDEN int charge(int gpu, int64_t bytes); /* false if it doesn't fit. The last `withheld_mib` never does */
+HIDDEN int charge_partly(int gpu, int64_t bytes, int64_t unlisted); /* the list of holders lacks `unlisted` */
+HIDDEN uint64_t room(int gpu); /* what is free, under an MPS daemon's `mps_cap_mib` for each client */
 HIDDEN int claim(int gpu); /* false if another live process has claimed it */
 HIDDEN int holders(int gpu, int *pids, uint64_t *bytes, int most);

@@ -2,7 +2,8 @@
 
 from rankmap import _vendors
 from rankmap._core.records import Gpu, Node
-from rankmap._memory.ledger import Entry, Ledger, Pool, Seat
+from rankmap._memory.entries import Entry, Pool, Seat
+from rankmap._memory.ledger import Ledger
 from rankmap._placement.plan import plan_node
 from rankmap._vendors.masks import apply_masks
 

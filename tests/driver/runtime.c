@@ -62,20 +62,52 @@ int cudaDeviceGetPCIBusId(char *text, int size, int ordinal) {
 
 int cuMemGetInfo_v2(size_t *free, size_t *total);
 int cudaMemGetInfo(size_t *free, size_t *total) { TRY(enter()); return cuMemGetInfo_v2(free, total); }
-int cudaMalloc(void **pointer, size_t bytes) {
-    TRY(enter());
-    if (bytes >> 62 || !charge(visible[current], bytes)) return fail(OUT_OF_MEMORY);
+static void *block_of(size_t bytes, int gpu) {
     char *start = mmap(0, HEADER + bytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) abort();
-    *(Header *)start = (Header){bytes, visible[current]};
-    *pointer = start + HEADER;
+    *(Header *)start = (Header){bytes, gpu};
+    return start + HEADER;
+}
+int cudaMalloc(void **pointer, size_t bytes) {
+    TRY(enter());
+    if (bytes >> 62 || !charge(visible[current], bytes)) return fail(OUT_OF_MEMORY);
+    *pointer = block_of(bytes, visible[current]);
     return 0;
 }
 int cudaFree(void *pointer) {
     if (!pointer) return fail(enter());
     Header *header = (Header *)((char *)pointer - HEADER);
     charge(header->gpu, -(int64_t)header->bytes);
+    return munmap(header, HEADER + header->bytes);
+}
+
+/* The stream-ordered allocator, for torch's cudaMallocAsync. A pool is its ordinal plus one. It keeps
+ * what is freed until it is trimmed, as it does once torch has raised its threshold. */
+static struct { uint64_t reserved, used; } pools[MAX_GPUS];
+int cudaDeviceGetDefaultMemPool(intptr_t *pool, int ordinal) { *pool = ordinal + 1; return 0; }
+int cudaMemPoolSetAttribute(void) { return 0; }
+int cudaMemPoolGetAttribute(intptr_t pool, int attribute, uint64_t *value) {
+    *value = attribute < cudaMemPoolAttrUsedMemCurrent ? pools[pool - 1].reserved : pools[pool - 1].used;
+    return 0;
+}
+int cudaMemPoolTrimTo(intptr_t pool) {
+    charge(visible[pool - 1], pools[pool - 1].used - pools[pool - 1].reserved);
+    pools[pool - 1].reserved = pools[pool - 1].used;
+    return 0;
+}
+int cudaMallocAsync(void **pointer, size_t bytes) {
+    TRY(enter());
+    int64_t growth = pools[current].used + bytes - pools[current].reserved;
+    if (growth > 0 && !charge(visible[current], growth)) return fail(OUT_OF_MEMORY);
+    if (growth > 0) pools[current].reserved += growth;
+    pools[current].used += bytes;
+    *pointer = block_of(bytes, current);
+    return 0;
+}
+int cudaFreeAsync(void *pointer) {
+    Header *header = (Header *)((char *)pointer - HEADER);
+    pools[header->gpu].used -= header->bytes;
     return munmap(header, HEADER + header->bytes);
 }
 

@@ -1,6 +1,7 @@
 """Real JAX, with a stand-in for its GPU plugin."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -15,6 +16,10 @@ warnings.simplefilter("error", RuntimeWarning)
 def started():
     jax.devices()
     return sys.modules["jax_plugins.xla_cuda13"].options
+
+def take(nbytes):
+    started()
+    sys.modules["jax_plugins.xla_cuda13"].take(nbytes)
 
 def warned(**options):
     with warnings.catch_warnings(record=True) as caught:
@@ -42,13 +47,16 @@ def test_each_rank_gets_its_gpu_and_its_share(node):
         assert other.startswith("NoDeviceError: JAX doesn't have GPU"), other
         rankmap.bind(comm, limit_memory=True)
         share = rankmap.nbytes_avail_mapper(comm)["device"]
-        assert 0 <= share - options["memory_fraction"] * rankmap.memory().total < MIB
-        assert options["preallocate"] is False  # or cuBLAS would find no room beside the pool
-        report([options["visible_devices"], device.physical_index, share // GIB])
+        assert 0 <= options["memory_fraction"] * 8 * GIB - share < MIB
+        comm.Barrier()
+        take(share)
+        comm.Barrier()
+        assert rankmap.memory().free > 512 * MIB  # for cuBLAS, which allocates outside the pool
+        report([options["visible_devices"], device.physical_index, share // MIB])
     """
     env = {"CUDA_VISIBLE_DEVICES": "2,0"}
     results = node.nvidia(3).job(3, code, before=BEFORE, env=env)
-    assert results == [[[0], 2, 3], [[0], 2, 3], [[1], 0, 7]]
+    assert results == [[[0], 2, 2988], [[0], 2, 2988], [[1], 0, 7084]]
 
 
 def test_several_gpus_none_and_the_smaller_fraction(node):
@@ -59,7 +67,7 @@ def test_several_gpus_none_and_the_smaller_fraction(node):
     """
     node.nvidia(1, Card(16 * GIB, 12 * GIB))
     (visible, fraction, _), second = node.job(2, code, before=BEFORE)
-    assert (visible, 0.2 < fraction < 0.25, second) == ([0, 1], True, [None, None, "cpu"])
+    assert (visible, 0.18 < fraction < 0.19, second) == ([0, 1], True, [None, None, "cpu"])
 
 
 def test_jaxs_own_start_of_a_cluster_keeps_to_the_bound_gpu(node):
@@ -111,12 +119,15 @@ def test_the_users_choices_stand(node):
     code = """
         jax.config.update("jax_cuda_visible_devices", "1")
         rankmap.bind(comm)
-        text = warned(limit_memory=True, device=rankmap.visible_devices()[1 - rank])
+        text = failure(rankmap.bind, limit_memory=True, device=rankmap.visible_devices()[1 - rank])
         options = started()
-        report([options["visible_devices"], options.get("memory_fraction"), text[:32]])
+        report([options["visible_devices"], options.get("memory_fraction"), text[:43]])
     """
     results = node.nvidia(2).job(2, code, before=BEFORE, env={"XLA_CLIENT_MEM_FRACTION": ".10"})
-    assert results == [[[1], 0.1, ""], [[1], 0.1, "limit_memory can't cap JAX: it w"]]
+    assert results == [
+        [[1], 0.1, "no error"],
+        [[1], 0.1, "BindError: limit_memory can't cap JAX: it w"],
+    ]
 
 
 def test_a_lone_process_keeps_all_gpus_unless_it_chose_another(node):
@@ -129,17 +140,81 @@ def test_a_lone_process_keeps_all_gpus_unless_it_chose_another(node):
         report(seen)
     """
     seen = node.nvidia(1, Card(used=4 * GIB)).job(1, code, before=BEFORE)[0]
-    assert seen == [["all", ""], ["1", "0.4"], ["0", "0.9"]]
+    assert seen == [["all", ""], ["1", "0.3"], ["0", "0.8"]]
 
 
 def test_a_back_end_that_has_started_gets_a_warning(node):
     code = """
         started()
-        report([warned(limit_memory=True), jax.config.values["jax_cuda_visible_devices"]])
+        report([warned(), jax.config.values["jax_cuda_visible_devices"]])
     """
     for text, visible in node.nvidia(2).job(2, code, before=BEFORE):
         assert ("JAX's back end has already started" in text, visible) == (True, "all")
-        assert "limit_memory can't cap JAX" in text
+
+
+@pytest.mark.parametrize("options", [{}, {"limit_memory": True}])
+def test_a_back_end_that_has_started_would_take_more_than_its_share(node, options):
+    code = f"started(); report(failure(rankmap.bind, comm, **{options}))"
+    for error in node.nvidia(1).job(2, code, before=BEFORE):
+        assert error.startswith("BindError") and "has already started" in error
+    through = [sys.executable, "-m", "rankmap", "exec", "--limit-memory"]
+    assert node.job(2, code, before=BEFORE, through=through) == ["no error"] * 2
+
+
+THREE_ARRAYS = """
+    share = {share}
+    for turn in range(comm.size):
+        comm.Barrier()
+        if turn == rank:
+            errors = [failure(take, share // 3) for _ in range(3)]
+    comm.Barrier()
+    report([share / GIB, errors, failure(take, GIB)[:32], rankmap.nbytes_avail_mapper()["device"]])
+    comm.Barrier()
+"""
+
+
+@pytest.mark.parametrize("how", ["plain", "limit_memory", "asked first", "exec"])
+def test_on_a_shared_gpu_each_rank_spends_its_share_in_three_arrays(node, how):
+    share, through = "rankmap.bind(comm) and rankmap.nbytes_avail_mapper(comm)['device']", []
+    if how == "limit_memory":
+        share = share.replace("bind(comm)", "bind(comm, limit_memory=True)")
+    elif how == "asked first":
+        share = "[rankmap.nbytes_avail_mapper(comm)['device'], rankmap.bind(comm)][0]"
+    elif how == "exec":
+        share = "int(os.environ['RANKMAP_DEVICE_BYTES'])"
+        through = [sys.executable, "-m", "rankmap", "exec", "--limit-memory"]
+    code = THREE_ARRAYS.format(share=share)
+    results = node.nvidia(Card(80 * GIB)).job(2, code, before=BEFORE, through=through)
+    for gib, errors, beyond, left in results:
+        assert 38.8 < gib < 39
+        assert (errors, beyond) == (["no error"] * 3, "RuntimeError: RESOURCE_EXHAUSTED")
+        assert left < 64 * MIB
+
+
+def test_a_lone_process_is_told_the_75_percent_that_jax_allows_or_else_gets_its_need(node):
+    code = """
+        rankmap.bind(need={need})
+        shares = [rankmap.nbytes_avail_mapper()["device"]]
+        take(10 * GIB)
+        shares.append(rankmap.nbytes_avail_mapper()["device"])
+        take(shares[1])
+        report([nbytes / GIB for nbytes in shares])
+    """
+    node.nvidia(Card(80 * GIB))
+    for need, gib in (None, 60), (70 * GIB, 70):
+        assert node.job(1, code.format(need=need), before=BEFORE) == [[gib, gib - 10]]
+
+
+@pytest.mark.torch
+def test_beside_another_framework_it_takes_only_what_it_uses_and_explain_says_once(node):
+    code = """
+        import torch
+        rankmap.bind(comm, limit_memory=True)
+        report([started()["preallocate"], rankmap.nbytes_avail_mapper(comm).explain()])
+    """
+    for preallocates, text in node.nvidia(1).with_runtime().job(2, code, before=BEFORE):
+        assert preallocates is False
+        assert "torch and jax draw on the same share, which is to be spent once" in text
 
 
 def test_a_failed_bind_takes_its_settings_back(node):
@@ -179,11 +254,10 @@ def test_its_unused_pool_counts_as_cached(node):
         cached = [rankmap.memory().cached, jax._src.xla_bridge.backends_are_initialized()]
         started()
         cached.append(rankmap.memory().cached)
-        client = jax.extend.backend.get_backend("cuda")
-        client.stats.update(pool_bytes=6 * GIB, bytes_limit=6 * GIB, bytes_in_use=MIB)
+        take(MIB)
         report([*cached, rankmap.memory().cached])
     """
-    (cached,) = node.nvidia(1).job(1, code, before=f"{BEFORE}import jax.extend")
+    (cached,) = node.nvidia(1).job(1, code, before=BEFORE)
     assert cached == [0, False, 0, 6 * GIB - MIB]
 
 

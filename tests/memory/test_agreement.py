@@ -16,7 +16,7 @@ from tests.claimants import Claimant
 from tests.driver.hardware import GIB, MIB, Card
 
 CONTEXT, MARGIN, PAGE = 640 * MIB, 64 * MIB, 2 * MIB
-REAL_CONTEXT = 500 * MIB  # the stand-in's
+REAL_CONTEXT = 525 * MIB  # the stand-in's, as its list of processes gives it
 
 PROGRAM = """
     import glob, subprocess, torch
@@ -121,7 +121,7 @@ def test_the_report_of_a_failure_has_the_same_share(cluster):
         neighbour("bind(need='6GiB')")
         budget = cluster.python("report(rankmap.nbytes_avail_mapper()['device'])")
         done = cluster.command(sys.executable, cluster.script(code))
-    assert budget == 768 * MIB
+    assert budget == 760 * MIB
     assert "its share    1.4 GiB" in done.stderr  # with its context
 
 
@@ -137,4 +137,4 @@ def test_what_a_ranks_child_holds_is_part_of_its_share_under_watch(cluster, opti
                 report(json.loads(open(*glob.glob("logs/*")).readline())["share"]["device"])
             child.communicate(b"\\n")
     """
-    assert cluster.nvidia(1).python(code) == 8 * GIB
+    assert cluster.nvidia(1).python(code) == 8 * GIB - 14 * MIB  # of two contexts, and unlisted

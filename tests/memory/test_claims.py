@@ -94,12 +94,12 @@ def test_claimants_that_are_killed_at_random_moments(cluster, start, seed):
     assert len(list(cluster.claims.iterdir())) == 1
 
 
-@pytest.mark.parametrize(("processes", "after"), [("", 49920), ("hosts", 28940), ("none", 28940)])
+@pytest.mark.parametrize(("processes", "after"), [("", 49912), ("hosts", 28908), ("none", 28908)])
 def test_spent_bytes_count_once_or_else_the_budget_errs_low(cluster, start, processes, after):
     cluster.nvidia(BIG, **{"processes": processes} if processes else {})
     first, second = start(), start()
     first("bind(need='30GiB')")
-    assert second("share()") == (49420 if processes else 49920)
+    assert second("share()") == (49388 if processes else 49912)
     assert first("take(20 * GIB)")
     assert second("share()") == after
     assert f"claim: pid {first.process.pid} (python" in second(
@@ -126,7 +126,7 @@ def test_a_claim_lasts_through_exec_and_covers_descendants(cluster, start):
     other = start()
     assert other("share()") == 19200
     assert wrapped("[bind(need='50GiB'), take(50 * GIB)]") == [0, True]
-    assert other("share()") == 19200
+    assert other("share()") == 19192
     wrapped.process.stdin.close()
     wrapped.process.wait()
     assert other("share()") == 81280
@@ -139,7 +139,7 @@ def test_closed_descriptors_do_not_end_a_claim_and_a_fork_does_not_prolong_it(cl
     child = first("os.fork() or [__import__('time').sleep(30), os._exit(0)]")
     try:
         first("os.closerange(3, 1000)")
-        assert second("share()") == 49920
+        assert second("share()") == 49912
         first.kill()
         assert second("share()") == 81280
     finally:
@@ -162,7 +162,7 @@ def test_damaged_and_foreign_claims_are_passed_over_and_left_alone(cluster, star
     (cluster.claims / f"{head}-2-00000002").symlink_to(real)
     (cluster.claims / "rankmap-claim-other").mkdir()
     before = set(cluster.claims.iterdir())
-    assert start()("[share(), bind(need='48GiB')]") == [49920, 0]
+    assert start()("[share(), bind(need='48GiB')]") == [49912, 0]
     assert before < set(cluster.claims.iterdir())
 
 
@@ -213,7 +213,7 @@ def test_freest_keeps_to_the_mask_and_skips_what_is_unusable(cluster, start):
     cluster.nvidia(*cards).env["CUDA_VISIBLE_DEVICES"] = ",".join(map(uuid_of, (1, 2, 3)))
     assert [start()("bind(policy='freest')") for _ in range(3)] == [2, 3, 3]
     error = start()("bind(policy='freest', need='7GiB')")
-    assert "GPU 2 has room for 6.8 GiB of 8.0 GiB: it is in exclusive mode, and taken" in error
+    assert "GPU 2 has room for 6.9 GiB of 8.0 GiB: it is in exclusive mode, and taken" in error
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -231,7 +231,7 @@ def test_all_ranks_claim_or_none(cluster, transport):
     )
     assert first[0] == second[0]
     assert first[0].startswith("DoesNotFitError: Can't get 5.0 GiB for rank 1 on")
-    assert (first[1:], second[1:]) == ([0, 1, [3532, 3532]], [0, 0, [7628, 7628]])
+    assert (first[1:], second[1:]) == ([0, 1, [3500, 3500]], [0, 0, [7596, 7596]])
 
 
 @pytest.mark.slow
@@ -280,7 +280,7 @@ def test_check_shows_claims_and_neither_it_nor_a_simulation_makes_one(cluster, s
     other("bind(need='30GiB')")
     status, document = cluster.report()
     (finding,) = (each for each in document["findings"] if each["code"] == "claimed-gpu")
-    assert (status, document["ranks"][0]["budget"]["device"]) == (0, 49920 * MIB)
+    assert (status, document["ranks"][0]["budget"]["device"]) == (0, 49912 * MIB)
     assert f"pid {other.process.pid}" in finding["message"]
     done = cluster.command(*EXEC, "--dry-run", "--policy", "freest", "true")
     assert "CUDA_VISIBLE_DEVICES=1 " in done.stdout
@@ -314,7 +314,7 @@ def test_placements_and_searches_leave_claims_alone(cluster, start):
     [
         ({"need": "lots"}, ValueError, "need is 'lots'"),
         ({"need": -1}, ValueError, "need is -1"),
-        ({"need": 1.5}, TypeError, "need is 1.5"),
+        ({"need": [1]}, TypeError, r"need is \[1\]"),
         ({"wait": -1}, ValueError, "wait is -1"),
         ({"wait": float("nan")}, ValueError, "wait is nan"),
         ({"wait": "5"}, TypeError, "wait is '5'"),
@@ -378,11 +378,11 @@ def test_a_forked_child_claims_for_itself(cluster):
 def test_a_move_gives_the_old_claim_up(cluster, start):
     cluster.nvidia(BIG, BIG)
     call = "[bind(need='70GiB'), bind(need='70GiB', device=rankmap.visible_devices()[1])]"
-    assert [start()(call), start()("share()")] == [[0, 1], 81280 - 500]  # its context stays
+    assert [start()(call), start()("share()")] == [[0, 1], 81280 - 532]  # its context stays
 
 
 def test_what_no_wait_would_free_and_a_gpu_that_is_ones_own(cluster, start):
-    cluster.nvidia(Card(80 * GIB, reserved=GIB), Card(exclusive=True))
+    cluster.nvidia(Card(79 * GIB, reserved=GIB), Card(exclusive=True))
     one = start()
     assert "No wait would" in one("bind(need='79GiB', wait=5)")
     assert "No wait would" in one("[bind(), take(50 * GIB), bind(need='40GiB', wait=5)]")

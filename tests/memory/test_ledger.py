@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from rankmap._core.records import CONTEXT, MARGIN, PAGE
 from rankmap._memory import shares
-from rankmap._memory.ledger import WRAPPER, Entry, Ledger, Pool, Seat, merged
+from rankmap._memory.entries import WRAPPER, Entry, Pool, Seat
+from rankmap._memory.ledger import Ledger, merged
 from rankmap._placement.freest import Wish, allot
 from rankmap._vendors.nvidia.settings import mps_limit
 from tests.driver.hardware import GIB, MIB
@@ -22,7 +23,7 @@ def pools(gpu="a", free=8 * GIB, context=CONTEXT, host=(("ram", 64 * GIB),)):
         *(Pool(key, "host", "ram", "node", room, room) for key, room in host),
         Pool("disk", "disk", "disk", "node", GIB, GIB),
     ]
-    on_gpu = Seat(NVIDIA.gpus[0], (Entry("rank", gpu, context=context),))
+    on_gpu = Seat(NVIDIA.gpus[0], (Entry("rank", gpu, gpu, context=context),))
     rest = Seat(None, tuple(Entry("rank", pool.key) for pool in found[1:]))
     return Ledger({pool.key: pool for pool in found}, seats={0: (on_gpu, rest)})
 
@@ -68,7 +69,7 @@ def test_each_host_limit_is_divided_among_the_ranks_under_it():
 def test_explain_shows_the_arithmetic_and_the_assumption():
     (mine,) = share_out([pools()], 1, {"device": GIB})
     text = shares.explain(mine)
-    assert "(8.0 GiB free - an estimated 1.2 GiB for contexts) / 2 ranks (1 assumed)" in text
+    assert "8.0 GiB free, for 2 sharers (1 assumed); (a level of 4.0 GiB - an estimated" in text
     assert "less 1.0 GiB in reserve" in text
     assert "The world's comm would count them exactly" in text
 
@@ -108,14 +109,16 @@ CLAIMANTS = st.lists(st.tuples(st.integers(0, 20 * GIB), st.booleans()), max_siz
 def beside(claimants, free):
     """A GPU with claimants, each given as its unspent bytes and whether it named no need."""
     entries = (
-        Entry("claimant", "a", name=str(n), promised=nbytes, is_open=is_open)
+        Entry("claimant", "a", name=str(n), is_open=is_open)._replace(
+            promised=nbytes, claimed=nbytes, ahead=nbytes
+        )
         for n, (nbytes, is_open) in enumerate(claimants)
     )
     return pools(free=free).adding(entries)
 
 
 def seat_under(name):
-    return Seat(NVIDIA.gpus[0], (Entry("rank", "a", under=name, context=CONTEXT),))
+    return Seat(NVIDIA.gpus[0], (Entry("rank", "a", "a", under=name, context=CONTEXT),))
 
 
 @given(CLAIMANTS, st.integers(0, 3), BYTES)
@@ -138,7 +141,7 @@ def test_a_share_a_room_a_level_and_a_grant_agree(claimants, ranks, free):
     ledger, seat = beside(claimants, free), seat_under("")
     share = ledger.taken([seat] * ranks).share(seat)
     assert ledger.rooms([seat] * ranks) == [share] * ranks
-    level = ledger.taken([seat] * ranks).level(seat, bool, bool)
+    level = ledger.taken([seat] * ranks).level(seat)
     assert share == max(0, level - CONTEXT) // PAGE * PAGE
 
     def is_granted(need):

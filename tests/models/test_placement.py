@@ -196,7 +196,7 @@ def test_ranks_that_have_bound_to_the_freest_gpu_still_fit_unequal_models(cluste
     report(rooms([14, 2][rank], comm, overhead=1))
     """
     results = cluster.nvidia(Card(24 * GIB)).with_runtime().job(2, LAYERS + code)
-    assert results == [[[0, 17868]], [[0, 5580]]]
+    assert results == [[[0, 17836]], [[0, 5548]]]
 
 
 def test_a_ranks_earlier_model_takes_no_part_of_its_room(cluster):

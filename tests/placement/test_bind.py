@@ -95,7 +95,7 @@ def test_a_rank_that_passes_its_cap_fails_and_its_neighbour_does_not(cluster):
         comm.Barrier()
     """
     results = cluster.nvidia(1).with_runtime().job(2, code)
-    assert results == [[3532, "OutOfMemoryError", "no error"], [3532, "", "no error"]]
+    assert results == [[3500, "OutOfMemoryError", "no error"], [3500, "", "no error"]]
 
 
 @pytest.mark.torch

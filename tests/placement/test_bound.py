@@ -44,7 +44,7 @@ def test_limit_memory_asked_again_caps_what_was_imported_since(cluster):
         assert caught[0].filename == __file__
         report([round(fraction * 8192) for fraction in fractions])
     """
-    assert cluster.nvidia(1).with_runtime().job(2, code) == [[3532, 3532]] * 2
+    assert cluster.nvidia(1).with_runtime().job(2, code) == [[3500, 3500]] * 2
 
 
 def test_each_thread_has_its_own_and_one_that_never_bound_has_the_latest():

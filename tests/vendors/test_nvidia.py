@@ -136,10 +136,10 @@ def test_a_lost_gpu_leaves_the_others_their_true_numbers(cluster):
 def test_without_nvml_memory_comes_from_cuda(cluster, fault):
     cluster.nvidia(2, **fault)
     uuid, free, share, source = cluster.python(FIGURES, CUDA_VISIBLE_DEVICES="1")
-    assert (uuid, free, share) == (uuid_of(1), 7692, 7692 - 640)
+    assert (uuid, free, share) == (uuid_of(1), 7660, 7660 - 640)
     assert "child process" in source
     uuid, free, share, source = cluster.python("\n    rankmap.bind()" + FIGURES)
-    assert (uuid, free, share) == (uuid_of(0), 7692, 7692 - 64)
+    assert (uuid, free, share) == (uuid_of(0), 7660, 7660 - 64)
     assert "this process's context" in source
 
 

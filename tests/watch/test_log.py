@@ -32,7 +32,7 @@ def test_a_c_program_that_fills_its_gpu(cluster):
     assert cluster.nvidia(1).command(*EXEC, "sh", "-c", "./grow; exit $?").returncode == 3
     document, text = cluster.logs()
     (rank,) = document["ranks"]
-    assert (rank["uuid"], rank["peak"]["device"]) == (uuid_of(0), 7 * GIB + 500 * MIB)
+    assert (rank["uuid"], rank["peak"]["device"]) == (uuid_of(0), 7 * GIB + 525 * MIB)
     assert "Memory may have run out: rank 0" in text
     assert len(cluster.log("cuInit")) == len(cluster.log("context")) == 1
 
@@ -66,7 +66,7 @@ def test_a_rank_that_the_kernel_kills(cluster, version):
     document, text = cluster.logs()
     assert [job["stopped_first"] for job in document["jobs"]] == [[1]]
     assert [each["out_of_memory"] for each in document["ranks"]] == [False, True, False]
-    assert [each["peak"]["device"] // MIB for each in document["ranks"]] == [1524, 2548, 3572]
+    assert [each["peak"]["device"] // MIB for each in document["ranks"]] == [1549, 2573, 3597]
     assert min(each["peak"]["host"] for each in document["ranks"]) > 400 * MIB
     assert "Out of host memory: the kernel killed rank 1" in text
     log = logfile.read(cluster.folder / "logs", min(os.listdir(cluster.folder / "logs")))
@@ -145,7 +145,7 @@ def test_where_the_driver_cannot_tell_a_process_s_own_use(cluster, processes):
     assert document["ranks"][0]["peak"]["device"] is None
     assert "The driver didn't tell the own use of rank 0" in text
     log = logfile.read(cluster.folder / "logs", *os.listdir(cluster.folder / "logs"))
-    assert max(log.series("gpu_used").values) == 1524 * MIB
+    assert max(log.series("gpu_used").values) == 1556 * MIB
 
 
 def test_amds_own_use(cluster):
@@ -234,4 +234,4 @@ def test_closed_streams_do_not_become_the_logs_or_a_claims(cluster):
     program = cluster.nvidia(1).script(code)
     done = cluster.command("sh", "-c", '"$@" <&- >&- 2>&-', "sh", sys.executable, program)
     assert cluster.results(program, done, 1) == [["OSError: [Errno 9] Bad file descriptor"] * 3]
-    assert cluster.logs()[0]["ranks"][0]["peak"]["device"] == 500 * MIB
+    assert cluster.logs()[0]["ranks"][0]["peak"]["device"] == 525 * MIB

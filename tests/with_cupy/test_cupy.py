@@ -51,7 +51,7 @@ def test_cached_from_any_thread_opens_no_other_context(cluster):
         in_thread = ThreadPoolExecutor().submit(rankmap.memory).result()
         report([first, rankmap.memory().cached, in_thread.cached, in_thread.free // MIB])
     """
-    assert cluster.nvidia(2).with_runtime().python(code) == [0, GIB, GIB, 6668]
+    assert cluster.nvidia(2).with_runtime().python(code) == [0, GIB, GIB, 6636]
     assert [gpu for _, gpu in cluster.log("context")] == [1]
 
 
@@ -66,7 +66,7 @@ def test_a_rank_that_passes_its_cap_fails_and_its_neighbour_does_not(cluster):
         comm.Barrier()
         report([held.nbytes // MIB, greedy[:16]])
     """
-    assert cluster.nvidia(1).with_runtime().job(2, code) == [[3532, "OutOfMemoryError"], [3532, ""]]
+    assert cluster.nvidia(1).with_runtime().job(2, code) == [[3500, "OutOfMemoryError"], [3500, ""]]
 
 
 def test_cupy_on_another_uuid(cluster):
@@ -103,7 +103,7 @@ def test_autobatch_slices_and_joins_cupy_arrays(cluster):
     """
     library, items, size = cluster.nvidia(1).with_runtime().python(code)
     assert (library, items) == ("cupy", list(range(1500)))
-    assert 0.9 * 7692 / 32 <= size <= 7692 / 32
+    assert 0.9 * 7660 / 32 <= size <= 7660 / 32
 
 
 def test_check_allocate(cluster):
@@ -123,7 +123,7 @@ def test_gpu_check(cluster):
 def test_the_stencil_puts_a_grid_of_its_share_on_the_gpu(cluster):
     command = [sys.executable, ROOT / "examples/stencil.py", "--fraction", 1 / 64, "--steps", 0]
     done = cluster.nvidia(1).with_runtime().command(*command, ranks=2)
-    assert done.stdout == f"2 ranks with {[3532 * 32 // 64] * 2} rows on cupy: heat 0.000\n"
+    assert done.stdout == f"2 ranks with {[3500 * 32 // 64] * 2} rows on cupy: heat 0.000\n"
 
 
 def test_a_build_whose_properties_have_no_uuid(cluster):
@@ -169,6 +169,7 @@ def test_the_cap_that_exec_exports(cluster):
         import cupy
         share = int(os.environ["RANKMAP_DEVICE_BYTES"])
         over = failure(cupy.empty, share + MIB, "u1")
+        assert rankmap.nbytes_avail_mapper()["device"] == share
         block = cupy.empty(share, "u1")
         comm.Barrier()
         report([share // MIB, over[:16]])
@@ -176,3 +177,72 @@ def test_the_cap_that_exec_exports(cluster):
     through = [sys.executable, "-m", "rankmap", "exec", "--limit-memory", "--"]
     results = cluster.nvidia(1).with_runtime().job(2, code, through=through)
     assert results == [[3456, "OutOfMemoryError"]] * 2
+
+
+def test_asked_again_in_a_loop_the_share_stays(cluster):
+    code = """
+        import cupy
+        rankmap.bind(comm)
+        shares = []
+        for asked in [comm, None] * 3:
+            shares.append(rankmap.nbytes_avail_mapper(asked)["device"] // MIB)
+            cupy.empty(shares[-1] * MIB * 9 // 10, "u1")
+        report([shares, len(rankmap.split(7000, "1MiB", comm))])
+    """
+    assert cluster.nvidia(1).with_runtime().job(2, code) == [[[3500] * 6, 3500]] * 2
+
+
+@pytest.mark.parametrize("first", ["", "import cupy", "import cupy; cupy.empty(GIB, 'u1')"])
+def test_the_users_cap_limits_the_share(cluster, first):
+    code = f"""
+        {first}
+        avail = rankmap.nbytes_avail_mapper()
+        import cupy
+        held = cupy.empty(avail["device"], "u1")
+        report([avail["device"], rankmap.nbytes_avail_mapper()["device"]])
+    """
+    cluster.nvidia(Card(16 * GIB)).with_runtime()
+    assert cluster.python(code, CUPY_GPU_MEMORY_LIMIT="25%") == [4 * GIB, 0]
+
+
+def test_limit_memory_keeps_the_users_lower_cap(cluster):
+    code = """
+        import cupy
+        rankmap.bind(limit_memory=True)
+        report(cupy.get_default_memory_pool().get_limit())
+    """
+    assert cluster.nvidia(1).with_runtime().python(code, CUPY_GPU_MEMORY_LIMIT="25%") == 2 * GIB
+
+
+# As RMM's is: a plain function, whose blocks CuPy doesn't own.
+LIKE_RMM = """
+import cupy
+def rmm_cupy_allocator(nbytes):
+    block = cupy.cuda.Memory(nbytes)
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, block, 0), 0)
+"""
+
+
+@pytest.mark.parametrize("allocator", ["rmm_cupy_allocator", "None", "cupy.cuda.malloc_managed"])
+@pytest.mark.parametrize("earlier", ["", "rankmap.bind(comm, limit_memory=True)"])
+def test_limit_memory_refuses_an_allocator_that_has_no_limit(cluster, allocator, earlier):
+    code = f"""
+        {earlier}
+        cupy.cuda.set_allocator({allocator})
+        report(failure(rankmap.bind, comm, limit_memory=True))
+    """
+    for error in cluster.nvidia(1).with_runtime().job(2, code, before=LIKE_RMM):
+        assert error.startswith("BindError: limit_memory can't cap cupy: its allocator is")
+
+
+def test_a_pool_of_the_users_own_is_capped_and_gives_back(cluster):
+    code = """
+        cupy.cuda.set_allocator(cupy.cuda.MemoryPool(rmm_cupy_allocator).malloc)
+        rankmap.bind(comm, limit_memory=True)
+        cupy.empty(3 * GIB, "u1")
+        share = rankmap.nbytes_avail_mapper(comm)["device"]
+        over = failure(cupy.empty, share + 2 * MIB, "u1")
+        report([cupy.empty(share, "u1").nbytes // MIB, over[:16]])
+    """
+    results = cluster.nvidia(1).with_runtime().job(2, code, before=LIKE_RMM)
+    assert results == [[3500, "OutOfMemoryError"]] * 2

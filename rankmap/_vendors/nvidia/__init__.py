@@ -229,6 +229,14 @@ class Nvidia(Vendor):
     def has_context(self, node: Node, gpu: Gpu) -> bool:
         return self._context(node, gpu) is not None
 
+    def room_in_context(self, node: Node, gpu: Gpu) -> int | None:
+        """An MPS daemon can cap its clients with no variable in their environment."""
+        with suppress(DriverError):  # a context that is broken has no room to ask about
+            if not gpu.unified and (context := self._context(node, gpu)):
+                driver, ordinal = context
+                return driver.memory(ordinal)[1]
+        return None
+
     def _context(self, node: Node, gpu: Gpu) -> tuple[Driver, int] | None:
         driver = self._cuda.started()
         if driver and gpu in (gpus := self._cuda.started_with(node, driver)):

@@ -1,0 +1,58 @@
+"""Holding a rank's frameworks to its shares."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from rankmap import _frameworks
+from rankmap._core.records import Assignment
+from rankmap._frameworks import Framework, Limit
+from rankmap._memory.shares import Shares
+from rankmap._node.machine import Machine
+from rankmap._placement.process import Binding
+
+
+def limits_of(mine: Assignment, shares: Shares) -> list[Limit]:
+    """One framework's cap doesn't lower another's, and each keeps a lower one of its own."""
+    pairs = zip(mine.ordinals, shares.of_gpus, strict=True)
+    return [Limit(ordinal, each.uncapped, each.capacity) for ordinal, each in pairs]
+
+
+def hold(
+    machine: Machine, binding: Binding, shares: Shares, is_renewal: bool, undo: ExitStack
+) -> Binding:
+    """Cap each framework that has no cap yet, as `limit_memory` asks."""
+    mine = binding.assignment
+    limits = limits_of(mine, shares)
+    if machine.simulated:
+        for gpu, limit in zip(mine.gpus, limits, strict=True):
+            if not is_renewal and (lift := machine.cap(gpu, limit.share)):
+                undo.callback(lift)
+        return binding
+    frameworks = _frameworks.following(mine.gpus[0].kind)
+    for each in frameworks:
+        if each.name not in binding.capped or each.has_lost_its_cap(mine.ordinal):
+            each.hold_to(limits, undo)
+    if not frameworks:
+        *most, last = _frameworks.FRAMEWORKS
+        warnings.warn(
+            f"limit_memory has nothing to cap: import a GPU build of {', '.join(most)} or {last} "
+            "before calling bind.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+    return binding._replace(capped=binding.capped | {each.name for each in frameworks})
+
+
+def preallocators(mine: Assignment) -> Sequence[Framework]:
+    """The imported frameworks that would take most of the rank's GPUs unasked."""
+    frameworks = _frameworks.following(mine.gpu.kind) if mine.gpu else []
+    return [each for each in frameworks if each.preallocates]
+
+
+def fit(binding: Binding, shares: Shares, undo: ExitStack) -> None:
+    """Keep those within the shares, as every `bind` does."""
+    limits, need = limits_of(binding.assignment, shares), binding.claimed.get(os.getpid(), 0)
+    for each in preallocators(binding.assignment):
+        each.fit_to(limits, need, shares.is_shared, undo)
