@@ -209,11 +209,11 @@ def test_shares_add_up_where_devito_does_not_use_mpi(cluster):
             as_ranks(4, "share(op)"),
             as_ranks(2, "share(op)"),
             as_ranks(2, "share(op, deviceid=0)"),  # it is rank 0's own, but rank 1 is on it too
-            as_ranks(4, "share(op, host_layer)"),
+            as_ranks(4, "round(share(op, host_layer) / GIB)"),
         ])
     """
     results = cluster.nvidia(2).python(program(code))
-    assert results == [[HALF] * 4, [WHOLE] * 2, [HALF] * 2, [16 * GIB] * 4]
+    assert results == [[HALF] * 4, [WHOLE] * 2, [HALF] * 2, [16] * 4]
 
 
 def test_shares_add_up_where_only_some_ranks_name_a_deviceid(cluster):

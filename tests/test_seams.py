@@ -88,7 +88,8 @@ others = reading._View._pools_of
 def with_a_quota(view, gpu, own, now):
     "The job's ranks on one GPU may hold 4 GiB together."
     yield from others(view, gpu, own, now)
-    held = now.looks[gpu.uuid].held_by(lambda pid: pid == os.getpid() or view.caller.job.has(pid)) or 0
+    look = now.looks[gpu.uuid]
+    held = look.held_by(lambda pid: pid == os.getpid() or view.caller.job.has(pid)) or 0
     key = f"quota of {gpu.uuid}"
     pool = Pool(key, "device", "cap", "gpu", 4 * GIB - held, 4 * GIB, is_the_jobs=True)
     yield pool, own._replace(label="the quota")

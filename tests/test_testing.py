@@ -85,7 +85,7 @@ def test_an_allocation_lowers_what_is_free_until_it_is_dropped():
 
 
 @pytest.mark.parametrize(
-    ("nbytes", "error"), [(-1, ValueError), (1.5, TypeError), ("x", ValueError)]
+    ("nbytes", "error"), [(-1, ValueError), (None, TypeError), ("x", ValueError)]
 )
 def test_an_allocation_of_a_wrong_size(nbytes, error):
     with simulate("8GiB") as machine, pytest.raises(error, match=f"nbytes is {nbytes!r}"):
@@ -144,7 +144,7 @@ def test_mixed_cards_with_a_use_for_each():
         ("2x8GiB", [1], ValueError, "used has 1 value, but the machine has 2 GPUs"),
         ("2x8GiB", (1, -1), ValueError, r"used\[1\] is -1"),
         ("2x8GiB", {0: 1, 1: 1}, TypeError, "used is {0: 1, 1: 1}"),
-        ("2x8GiB", 0.5, TypeError, "used is 0.5"),
+        ("2x8GiB", -0.5, ValueError, "used is -0.5"),
         ("1x8GiB+", 0, ValueError, "not a shorthand"),
         ("1x8GiB+1x0GiB", 0, ValueError, "out of range"),
         ("1000x8GiB+1000x8GiB", 0, ValueError, "out of range"),

@@ -184,9 +184,9 @@ def nbytes_avail_mapper(
     above a cap that is in force.
 
     Args:
-        comm: The ranks that ask together: an mpi4py communicator or a torch process group. The job's
-            other processes on this node keep their parts. With None no message is sent, and `min`,
-            `max` and `sum` cover this rank alone.
+        comm: The ranks that ask together: an mpi4py communicator or a torch process group. The
+            job's other processes on this node keep their parts. With None no message is sent, and
+            `min`, `max` and `sum` cover this rank alone.
         device: The device to ask about. The default is this rank's.
         reserve: What this rank already plans to use, such as `{"host": "1GiB"}`.
         scratch: The folder that "disk" is about. The default is the temporary one.

@@ -284,19 +284,20 @@ def _by_gpus(
         reports[gpus] = report._replace(errors=tuple(errors))
         with noting(errors):
             views[gpus] = read_ledger(caller, seats_of(mine), machine.disk(None))
-    ledger = merged(list(views.values())).adding(
-        draw._replace(alike=ranks[gpus])
-        for gpus, view in views.items()
-        for seat in view.seats[0]
-        for draw in seat.draws
-    )
+    ledger = merged(list(views.values()))
+    draws = [
+        (draw, gpus) for gpus, v in views.items() for seat in v.seats[0] for draw in seat.draws
+    ]
+    is_private = {key: pool.scope == "rank" for key, pool in ledger.pools.items()}
+    ledger = ledger.adding(d._replace(alike=ranks[g]) for d, g in draws if not is_private[d.pool])
     # The node's ranks are all in the ledger, but a network's file system serves other nodes too.
     ledger = replace(ledger, present=tuple(range(len(plan))))
     for gpus, view in views.items():
         seats = view.seats[0]
         disk = seats[-1]
         (outside,) = Outsiders(caller, ledger, Members(caller)).beside(disk, Assignment()).values()
-        whole = ledger.adding(outside)
+        private = (draw for seat in seats for draw in seat.draws if is_private[draw.pool])
+        whole = ledger.adding([*outside, *private])
         own = shares.of_rank(replace(whole, skipped=view.skipped), seats, {})
         reports[gpus] = reports[gpus]._replace(shares=own)
     return reports

@@ -95,8 +95,9 @@ def caps_on(machine: Machine, gpu: Gpu, total: int, skipped: list[str]) -> Itera
         if in_force := machine.cap_in_force(gpu):
             yield Cap("the simulated allocator's cap", *in_force)
         return
-    ordinals = dict(allocators_on(machine, gpu))
-    readers = [partial(each.cap_on, ordinals.get(each)) for each in built_for(gpu.kind)]
+    spenders = built_for(gpu.kind)
+    ordinal = machine.ordinal(gpu) if spenders and machine.has_started(gpu) else None
+    readers = [partial(each.cap_on, ordinal) for each in spenders]
     # Until the program has imported one, it may go on to use any.
     for read in readers or [partial(each.cap_in, os.environ) for each in adapters()]:
         try:

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from os import path
 from typing import Any, NamedTuple
 
+from rankmap import _vendors
 from rankmap._core.errors import BindError
 from rankmap._core.text import setting
 
@@ -134,7 +135,7 @@ class Framework(ArrayLibrary):
         return self.usage(ordinal).cached
 
     def usage(self, ordinal: int) -> Usage:
-        """Call it only on a device that may be open."""
+        """Call it only on a device that may be open, or that `can_be_asked`."""
         return Usage()
 
     def give_back(self, ordinal: int) -> None:
@@ -162,9 +163,13 @@ class Framework(ArrayLibrary):
         """The cap that variables will put on it. ValueError if one can't be read."""
         return None
 
+    def can_be_asked(self, ordinal: int) -> bool:
+        """Whether `usage` would open no context. A program may set a cap before it has one."""
+        return _vendors.of(self.kind()).may_be_open(ordinal)
+
     def cap_on(self, ordinal: int | None, total: int) -> Cap | None:
-        """The cap in force on a device, which is given as None if it isn't open."""
-        if ordinal is None:
+        """The cap in force on a device. It is given as None until the runtime has started."""
+        if ordinal is None or not self.can_be_asked(ordinal):
             return self.cap_in(os.environ, total)
         usage = self.usage(ordinal)
         if usage.under_cap is None:

@@ -1,5 +1,6 @@
 """CuPy, for CUDA or for ROCm."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -74,6 +75,11 @@ class Adapter(Framework):
             return Usage(held, int(pool.free_bytes()), None, under_cap)
 
         return Usage(*self._on(ordinal, read))
+
+    def can_be_asked(self, ordinal: int) -> bool:
+        # A new pool opens a context to work out a percentage, and so does a change of device.
+        is_current = self._module.cuda.runtime.getDevice() == ordinal
+        return (is_current and "%" not in os.environ.get(_CAP, "")) or super().can_be_asked(ordinal)
 
     def give_back(self, ordinal: int) -> None:
         for pool in self._pools():

@@ -12,7 +12,7 @@ from typing import Any
 from rankmap._core import files
 from rankmap._core.errors import BindError
 from rankmap._core.records import MARGIN, MIB
-from rankmap._core.text import setting
+from rankmap._core.text import plain, setting
 from rankmap._frameworks.base import (
     Cap,
     Framework,
@@ -176,7 +176,8 @@ class Adapter(Framework):
     def hold_to(self, limits: Sequence[Limit], undo: ExitStack) -> None:
         cause = ""
         if not self._is_on(limits):
-            cause = f"it was given GPU {self._option()[1]}, which isn't this rank's.\nLeave that to bind"
+            listed = plain(self._option()[1])
+            cause = f"it was given GPU {listed}, which isn't this rank's.\nLeave that to bind"
         elif not _has_a_pool(os.environ):
             cause = f"{setting(_ALLOCATOR, os.environ[_ALLOCATOR])} has no limit.\nUnset that"
         elif not self._has_read_its_options():

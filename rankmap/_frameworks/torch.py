@@ -110,8 +110,11 @@ class Adapter(Framework):
         ]
         return min(caps, key=lambda each: each.limit, default=None)
 
-    def cap_on(self, ordinal: int | None, total: int) -> Cap | None:
-        return super().cap_on(ordinal if self._gpus.is_initialized() else None, total)
+    def can_be_asked(self, ordinal: int) -> bool:
+        if not self._gpus.is_initialized():
+            return False
+        is_native = self.kind() != "xpu" and self._module.cuda.get_allocator_backend() == "native"
+        return is_native or super().can_be_asked(ordinal)
 
     def uuid(self, ordinal: int) -> bytes | None:
         # Older XPU builds give none.

@@ -120,7 +120,7 @@ def _follow(
 
 
 def _connection(end: socket.socket) -> Connection:
-    """Any user can reach such a name, and what comes over it is unpickled. So check who is there."""
+    """Any user can reach such a name, and what comes over it is unpickled. So check who it is."""
     credentials = end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
         raise PermissionError("another user's process is at the other end")

@@ -42,6 +42,8 @@ def divide(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
     ramps = [_Ramp(s.claimed, s.ahead, weight) for s, weight in zip(sharers, weights, strict=True)]
     equal, rate = _fill(room, ramps)
     own = next(n for n, each in enumerate(sharers) if each.is_in_call or n == len(sharers) - 1)
+    if rate.above and all(each.is_in_call for each in sharers if each.ranks):
+        equal[own] += room - sum(equal)  # the odd bytes, which the call's ranks divide below
     part = max(0, rate.times(weights[own]) // max(1, sharers[own].ranks))
     terms = len(sharers), sum(each.is_of_job for each in sharers), sum(s.claimed for s in sharers)
     now = Shift(0, part, under, terms)

@@ -1,7 +1,7 @@
 """What is free on a GPU and who holds the rest, as of one moment.
 
-The driver gives those in two calls. If a neighbour frees 60 GiB between them, its bytes show as both
-held and free, and its claim seems spent. Two looks that agree prove little, since it may have
+The driver gives those in two calls. If a neighbour frees 60 GiB between them, its bytes show as
+both held and free, and its claim seems spent. Two looks that agree prove little, since it may have
 allocated again. So there are two guards:
 
 - No process is credited with more than is in use. A claim then bounds the room under any timing.

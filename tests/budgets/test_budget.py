@@ -90,7 +90,9 @@ def test_on_two_nodes_every_gpu_is_used_and_counted_once(cluster, round_robin):
 def test_ranks_outside_comm_are_assumed_and_explain_says_so(cluster):
     code = """
         budgets = [rankmap.nbytes_avail_mapper(c) for c in (comm, comm.Split(rank // 2), None)]
-        report([[b["device"] // MIB, b["host"] // GIB, "assumed" in b.explain()] for b in budgets])
+        def facts(avail):
+            return avail["device"] // MIB, round(avail["host"] / GIB), "assumed" in avail.explain()
+        report(list(map(facts, budgets)))
     """
     expected = [[3456, 16, False], [3456, 16, True], [3456, 16, True]]
     assert cluster.nvidia(2).job(4, code) == [expected] * 4

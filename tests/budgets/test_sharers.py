@@ -66,7 +66,7 @@ def test_what_asking_together_has_shifted_is_not_promised_again(cluster, ranks):
         report([together, alone, in_turn(spend)])
     """
     results = cluster.nvidia(BIG).job(ranks, code, before=IN_TURN)
-    even = (60 * 1024 // ranks - 596) // 2 * 2
+    even = (60 * 1024 - 596 * ranks) // ranks // 2 * 2
     assert results == [[even, even, even + 20 * 1024], *[[even] * 3] * (ranks - 1)]
 
 

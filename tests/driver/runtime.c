@@ -87,6 +87,7 @@ int cudaFree(void *pointer) {
 static struct { uint64_t reserved, used; } pools[MAX_GPUS];
 int cudaDeviceGetDefaultMemPool(intptr_t *pool, int ordinal) { *pool = ordinal + 1; return 0; }
 int cudaMemPoolSetAttribute(void) { return 0; }
+int cudaDeviceGetGraphMemAttribute(int ordinal, int attribute, uint64_t *value) { return *value = 0; }
 int cudaMemPoolGetAttribute(intptr_t pool, int attribute, uint64_t *value) {
     *value = attribute < cudaMemPoolAttrUsedMemCurrent ? pools[pool - 1].reserved : pools[pool - 1].used;
     return 0;

@@ -67,7 +67,7 @@ def test_several_gpus_none_and_the_smaller_fraction(node):
     """
     node.nvidia(1, Card(16 * GIB, 12 * GIB))
     (visible, fraction, _), second = node.job(2, code, before=BEFORE)
-    assert (visible, 0.18 < fraction < 0.19, second) == ([0, 1], True, [None, None, "cpu"])
+    assert (visible, 0.17 < fraction < 0.18, second) == ([0, 1], True, [None, None, "cpu"])
 
 
 def test_jaxs_own_start_of_a_cluster_keeps_to_the_bound_gpu(node):

@@ -91,7 +91,7 @@ def test_claimants_that_are_killed_at_random_moments(cluster, start, seed):
     for path in cluster.claims.iterdir():
         os.utime(path, (0, 0))
     assert start()("[share(), bind(need='79GiB')]") == [81280, 0]
-    assert len(list(cluster.claims.iterdir())) == 1
+    assert len(list(cluster.claims.iterdir())) == 2  # its claim and its record
 
 
 @pytest.mark.parametrize(("processes", "after"), [("", 49912), ("hosts", 28908), ("none", 28908)])
@@ -105,7 +105,7 @@ def test_spent_bytes_count_once_or_else_the_budget_errs_low(cluster, start, proc
     assert f"claim: pid {first.process.pid} (python" in second(
         "rankmap.nbytes_avail_mapper().explain()"
     )
-    assert len(list(cluster.claims.iterdir())) == 1
+    assert len(list(cluster.claims.iterdir())) == 2  # the first's claim and its record
 
 
 def test_claimants_get_their_needs_and_divide_the_rest(cluster, start):
@@ -150,7 +150,7 @@ def test_damaged_and_foreign_claims_are_passed_over_and_left_alone(cluster, star
     cluster.nvidia(BIG)
     owner = start()
     owner("bind(need='30GiB')")
-    (real,) = cluster.claims.iterdir()
+    (real,) = cluster.claims.glob("*-claim-*")
     fields, (head, born, _) = json.loads(real.read_text()), real.name.rsplit("-", 2)
     texts = ["", "[" * 100_000, "\xff", json.dumps(fields | {"version": 2})]
     texts += [json.dumps(fields | {"levels": {uuid_of(0): n}}) for n in (-1, "9", 1 << 70, None)]
@@ -180,7 +180,7 @@ def test_another_user_sees_a_claim_whatever_the_umask(cluster, start):
     cluster.nvidia(BIG).claims.chmod(0o1777)
     first = start(umask=0o077)
     first("bind(need='30GiB')")
-    (path,) = cluster.claims.iterdir()
+    (path,) = cluster.claims.glob("*-claim-*")
     assert path.stat().st_mode & 0o777 == 0o644
     if os.geteuid() == 0:
         os.chown(path, 65534, 65534)  # its lock still says that it is alive
@@ -213,7 +213,7 @@ def test_freest_keeps_to_the_mask_and_skips_what_is_unusable(cluster, start):
     cluster.nvidia(*cards).env["CUDA_VISIBLE_DEVICES"] = ",".join(map(uuid_of, (1, 2, 3)))
     assert [start()("bind(policy='freest')") for _ in range(3)] == [2, 3, 3]
     error = start()("bind(policy='freest', need='7GiB')")
-    assert "GPU 2 has room for 6.9 GiB of 8.0 GiB: it is in exclusive mode, and taken" in error
+    assert "GPU 2 has room for 6.7 GiB of 8.0 GiB: it is in exclusive mode, and taken" in error
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -286,7 +286,7 @@ def test_check_shows_claims_and_neither_it_nor_a_simulation_makes_one(cluster, s
     assert "CUDA_VISIBLE_DEVICES=1 " in done.stdout
     assert cluster.check("--record", "machine.json").returncode == 0
     code = "rankmap.bind(need='70GiB'); report(len(os.listdir('root/dev/shm')))"
-    assert cluster.python(code, RANKMAP_SIMULATE="machine.json") == 1
+    assert cluster.python(code, RANKMAP_SIMULATE="machine.json") == 2  # both the other's
 
 
 @pytest.mark.torch
@@ -304,7 +304,7 @@ def test_placements_and_searches_leave_claims_alone(cluster, start):
         report([homes, found, failure(place, claim=True)])
     """
     homes, found, error = cluster.python(code)
-    assert (homes, found) == ([1, 1, 1, 1], 28)
+    assert (homes, found) == ([1, 2, 1, 1], 28)
     assert error.startswith("DoesNotFitError")
     assert f"GPU 0 has pid {other.process.pid}" in error
 
@@ -346,7 +346,7 @@ def test_a_job_inside_one_wrapper_divides_that_claim(cluster, start):
     code = "report([rankmap.nbytes_avail_mapper(c)['device'] / GIB for c in (comm, None)])"
     launcher = [*EXEC, "--gpus=2", "--need=60GiB", "--", *cluster.mpi.mpirun]
     first, second, third = cluster.job(3, code, launcher=launcher)
-    assert first + third == [(60 + 10 / 2) / 2 - 0.625] * 4  # less a context
+    assert first + third == [(60 + 10 / 2) / 2 - 0.625 - 2 / 1024] * 4  # less contexts
     assert second == [79.375] * 2
 
 

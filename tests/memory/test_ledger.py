@@ -88,7 +88,7 @@ RANK = st.builds(
 @given(st.lists(RANK, min_size=1, max_size=9), st.integers(0, 3), BYTES)
 def test_no_pool_is_over_committed(ranks, absent, reserve):
     results = share_out(ranks, absent, {"device": reserve})
-    spent, overhead, lowest, largest = Counter(), Counter(), {}, Counter()
+    spent, overhead, lowest, largest, least = Counter(), Counter(), {}, Counter(), {}
     for mine, result in zip(ranks, results, strict=True):
         for pool, draw in zip(mine.pools.values(), draws_of(mine), strict=True):
             share = result.nbytes[pool.tier]
@@ -96,11 +96,13 @@ def test_no_pool_is_over_committed(ranks, absent, reserve):
             assert share >= 0
             spent[pool.key] += share
             overhead[pool.key] += draw.context
+            least[pool.key] = min(least.get(pool.key, CONTEXT), draw.context)
             largest[pool.key] = max(largest[pool.key], share)
             lowest[pool.key] = min(lowest.get(pool.key, pool.free), pool.free)
     for key, free in lowest.items():
-        contexts = overhead[key] + (absent * CONTEXT if key in "abc" else 0)
-        assert spent[key] + absent * largest[key] <= max(0, free - contexts)
+        # Each absent rank is left as high a level as any that is here: a share and a context.
+        levels = spent[key] + overhead[key] + absent * (largest[key] + least[key])
+        assert levels <= free or not spent[key]
 
 
 CLAIMANTS = st.lists(st.tuples(st.integers(0, 20 * GIB), st.booleans()), max_size=4)

@@ -31,7 +31,8 @@ SERVER = """
         if "mpi4py.MPI" in sys.modules:
             group = comm.Create_group(comm.group.Incl(ranks), tag)
             return [share(group), group.Free()][0]
-        with node_team.meet(f"{os.getppid()} {tag}", rank, lambda n: len(n) == len(ranks), 60) as team:
+        name = f"{os.getppid()} {tag}"
+        with node_team.meet(name, rank, lambda come: len(come) == len(ranks), 60) as team:
             assert team.size == len(ranks)
             return share(team)
 

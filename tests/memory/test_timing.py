@@ -87,7 +87,7 @@ def test_a_claim_that_cannot_be_read_for_want_of_descriptors_is_an_error(cluster
 def test_a_live_claim_that_is_damaged_is_an_error(cluster):
     with Claimant(cluster.nvidia(BIG)) as first, Claimant(cluster) as second:
         first("bind(need='60GiB')")
-        (path,) = cluster.claims.glob("*claim*")
+        (path,) = cluster.claims.glob("*-claim-*")
         path.write_text('{"version": 2}')
         assert f"{path.name} on" in second("share()")
         first.kill()
@@ -148,6 +148,7 @@ def test_a_rank_that_names_no_need_is_not_waited_for(cluster):
         start = time.monotonic()
         rankmap.bind(need=None if rank else "50GiB", wait=600)
         report(time.monotonic() - start < 10)
+        comm.Barrier()
     """
     assert cluster.nvidia(BIG).job(2, code) == [True, True]
 

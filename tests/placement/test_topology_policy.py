@@ -443,11 +443,18 @@ def test_a_gpu_for_each_task_on_part_of_a_node(cluster):
 def test_a_cpuset_that_only_seems_to_be_a_tasks_own_costs_no_gpu_and_no_bytes(cluster):
     cpuset = CROSSED.near(0)
     cluster.board(CROSSED, cpuset).files(cpuset_files("box", {"box": cpuset}))
-    code = (
-        "report([rankmap.physical_device().uuid, rankmap.nbytes_avail_mapper().sharers['device']])"
-    )
+    code = """
+        def ask():
+            return rankmap.nbytes_avail_mapper().sharers["device"]
+        recorded = ask()
+        comm.Barrier()
+        if rank == 0:
+            os.rename("root/dev/shm", "root/dev/hidden"), os.mkdir("root/dev/shm")
+        comm.Barrier()
+        report([rankmap.physical_device().uuid, [recorded, ask()]])
+    """
     uuids, sharers = zip(*cluster.job(2, code, through=TOPOLOGY), strict=True)
-    assert (len(set(uuids)), sharers) == (2, (2, 2))
+    assert (len(set(uuids)), sharers) == (2, ([1, 2], [1, 2]))
 
 
 def test_half_of_a_node_that_slurm_holds_by_affinity(cluster):
@@ -468,10 +475,15 @@ def test_bind_keeps_the_plan_that_exec_made(cluster, comm):
     assert cluster.job(2, code, through=[*EXEC, "--gpus", "2"]) == [2, 2]
 
 
-def test_a_comm_that_lacks_some_ranks_takes_them_for_sharers_of_several_gpus(cluster):
+def test_ranks_that_a_comm_lacks_are_taken_for_sharers_of_several_gpus_until_they_bind(cluster):
     code = """
         alone = comm.Split(rank)
-        rankmap.bind(alone, gpus=2 + rank)
-        report(rankmap.nbytes_avail_mapper(alone).sharers["device"])
+        for turn in 0, 1:
+            if turn == rank:
+                rankmap.bind(alone, gpus=2 + rank)
+                before = rankmap.nbytes_avail_mapper(alone).sharers["device"]
+            comm.Barrier()
+        asked = (rankmap.nbytes_avail_mapper(each).devices.values() for each in (alone, comm))
+        report([rank or before, list(next(asked)) == list(next(asked))])
     """
-    assert cluster.nvidia(4).job(2, code) == [2, 2]
+    assert cluster.nvidia(4).job(2, code) == [[2, True], [1, True]]

@@ -222,9 +222,7 @@ def test_the_compute_instances_of_one_gpu_instance_are_one_pool(cluster, before)
     """
     first, second, third = cluster.nvidia(SHARED_SLICES).job(3, code, before=before)
     assert first == second == [[19, 2]] * 2
-    assert third[0] == [9, 1]
-    # Once the mask is narrowed, nothing says whether the other compute instance has a rank.
-    assert third[1] == ([4, 2] if before else [9, 1])
+    assert third == [[9, 1]] * 2
 
 
 def test_a_recording_keeps_compute_instances_in_one_pool(cluster):

@@ -205,6 +205,15 @@ def test_the_users_cap_limits_the_share(cluster, first):
     assert cluster.python(code, CUPY_GPU_MEMORY_LIMIT="25%") == [4 * GIB, 0]
 
 
+def test_a_limit_that_is_set_before_any_context_counts_and_asking_opens_none(cluster):
+    code = """
+        import cupy
+        cupy.get_default_memory_pool().set_limit(size=GIB)
+        report(rankmap.nbytes_avail_mapper()["device"])
+    """
+    assert (cluster.nvidia(1).with_runtime().python(code), cluster.log("context")) == (GIB, [])
+
+
 def test_limit_memory_keeps_the_users_lower_cap(cluster):
     code = """
         import cupy
