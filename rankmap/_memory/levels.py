@@ -38,6 +38,8 @@ class Levels(NamedTuple):
 
 def divide(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
     """`under` names the claimant whose room it is."""
+    if all(each.is_in_call and not each.has_claim for each in sharers):
+        return _among_callers(room, sharers, under)
     weights = _weights(sharers)
     ramps = [_Ramp(s.claimed, s.ahead, weight) for s, weight in zip(sharers, weights, strict=True)]
     equal, rate = _fill(room, ramps)
@@ -45,7 +47,7 @@ def divide(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
     if rate.above and all(each.is_in_call for each in sharers if each.ranks):
         equal[own] += room - sum(equal)  # the odd bytes, which the call's ranks divide below
     part = max(0, rate.times(weights[own]) // max(1, sharers[own].ranks))
-    terms = len(sharers), sum(each.is_of_job for each in sharers), sum(s.claimed for s in sharers)
+    terms = _terms(sharers)
     now = Shift(0, part, under, terms)
 
     shifted = [level + n for level, n in zip(equal, _shifts(sharers, now), strict=True)]
@@ -54,6 +56,20 @@ def divide(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
     shifts = [Shift(new - old, part, under, terms) for new, old in zip(shifted, equal, strict=True)]
     levels = _evened(sharers, _within(room, sharers, shifted))
     return Levels(_less_the_unseen(sharers, levels), shifts)
+
+
+def _among_callers(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
+    """The usual case, in which the steps come to this: each gets an even part of what is spare."""
+    ranks, terms = sum(each.ranks for each in sharers), _terms(sharers)
+    spare = room - sum(each.spoken_for for each in sharers)
+    levels = [each.spoken_for + spare * each.ranks // ranks for each in sharers]
+    part = room // max(1, ranks)
+    moves = (level - part if spare >= 0 else 0 for level in levels)
+    return Levels(levels, [Shift(nbytes, part, under, terms) for nbytes in moves])
+
+
+def _terms(sharers: Sequence[Sharer]) -> tuple[int, ...]:
+    return len(sharers), sum(s.is_of_job for s in sharers), sum(s.claimed for s in sharers)
 
 
 def _weights(sharers: Sequence[Sharer]) -> list[int]:

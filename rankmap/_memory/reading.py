@@ -31,11 +31,11 @@ def read_ledger(
     """Collective. The node's ledger, with a seat for this rank on each of `gpus`, and on `disk`.
 
     None stands for the host. A GPU whose memory can't be read is an error, unless
-    `skips_unreadable`, for a caller that can choose another. A caller that goes on to count the
-    ranks outside the call passes its `members`, so that they are read once.
+    `skips_unreadable`, for a caller that can choose another. A rank that is placed already goes on
+    to count those outside the call, and passes its `members` so that they are read once.
     """
-    members = members or Members(caller)
-    view = _View(caller, Claimants(caller, [gpu for gpu in gpus if gpu]), members)
+    is_placed, members = members is not None, members or Members(caller)
+    view = _View(caller, Claimants(caller, [gpu for gpu in gpus if gpu]), members, is_placed)
     for gpu in gpus:
         view.add_seat(gpu, skips_unreadable)
     if disk:
@@ -62,7 +62,11 @@ def give_back_caches(caller: Caller, gpus: Sequence[Gpu | None]) -> None:
 class _View:
     """One rank's reading of the pools that it may draw on, and of the claimants on them."""
 
-    def __init__(self, caller: Caller, claims: Claimants, members: Members) -> None:
+    def __init__(
+        self, caller: Caller, claims: Claimants, members: Members, is_placed: bool
+    ) -> None:
+        """A rank that `is_placed` has no need to know whether it could have its GPUs."""
+        self._is_placed = is_placed
         self.caller, self._machine = caller, caller.machine
         self._claims, self._members = claims, members
         self.pools: dict[str, Pool] = {}
@@ -121,7 +125,7 @@ class _View:
             draws.append(self._enter(pool._replace(holders=holders), draw))
         spent = max(0, (look.holders.get(os.getpid()) or 0) - own.cached)
         seat = Seat(gpu, tuple(draws), spent + own.charges * now.ways, now.capacity)
-        if not machine.takes_one_process(gpu):
+        if self._is_placed or not machine.takes_one_process(gpu):
             return seat
         taken_by = None if has_context else self._other_process(gpu, look, claimants)
         return seat._replace(is_exclusive=True, taken_by=taken_by)
