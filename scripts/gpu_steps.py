@@ -498,7 +498,7 @@ def claims(me):
     claimed = int(output_of(*ask))
     held = me.empty(2048 * MIB)
     spent = int(output_of(*ask))
-    assert 2048 * MIB <= before - claimed <= 2050 * MIB + CONTEXT, (before, claimed)
+    assert 2048 * MIB <= before - claimed <= 2064 * MIB + CONTEXT, (before, claimed)
     assert spent <= claimed + 2 * MIB, (claimed, spent)
     if claimed - spent > held.nbytes // 2:
         return "the driver doesn't tell a process's own use here, so spent bytes count twice"

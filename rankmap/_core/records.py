@@ -13,7 +13,7 @@ MARGIN = 64 * MIB
 PAGE = 2 * MIB  # drivers hand out device memory in these
 
 # What holds some bytes. "cap" and "rlimit" are limits on one process's device and host memory.
-# "allocator" is a framework's own limit, and "preset" one of those that `bind` can still raise.
+# "allocator" is a framework's own limit, and "preset" one of those that may never hold.
 # "grant" is what a scheduler allows a node's ranks, and "network" is a whole job's file system.
 # "unknown" holds the place of a size that a saved topology doesn't give.
 Kind = Literal[

@@ -102,7 +102,7 @@ def caps_on(machine: Machine, gpu: Gpu, total: int, skipped: list[str]) -> Itera
     for read in readers or [partial(each.cap_in, os.environ) for each in adapters()]:
         try:
             if cap := read(total):
-                yield cap
+                yield cap if spenders else cap._replace(is_preset=True)
         except ValueError as error:
             skipped.append(str(error).partition(".\n")[0])
 

@@ -31,13 +31,18 @@ class Cap(NamedTuple):
     source: str  # for people to read
     limit: int
     spent: int = 0
-    is_preset: bool = False  # the library hasn't read it yet, and `bind` may raise it
+    is_preset: bool = False  # it may never hold: `bind` can raise it, or its library isn't in use
 
 
 def fraction_of(limits: Sequence[Limit]) -> float:
     """The fraction of the GPU with the least. It is rounded up, so that it holds that share."""
     millionths = min((each.share * 10**6) // max(1, each.total) + 1 for each in limits)
     return min(1, millionths / 10**6)
+
+
+def unless_slivers(cached: int, total: int) -> int:
+    """Slivers beside live arrays are no room, or a share could never be taken in one block."""
+    return cached if cached >= total // 100 else 0
 
 
 def packages_named(name: str, env: Mapping[str, str], program: str) -> list[str]:
@@ -142,12 +147,8 @@ class Framework(ArrayLibrary):
         """Return to the driver what the pool holds unused. The device may be open."""
 
     def own_room(self, ordinal: int, total: int) -> int:
-        """The unused bytes that the pool couldn't give back, and that count as the rank's room.
-
-        Slivers beside live arrays don't count, or a share could never be taken in one block.
-        """
-        cached = self.cached(ordinal)
-        return cached if cached >= total // 100 else 0
+        """The unused bytes that the pool couldn't give back, and that count as the rank's room."""
+        return unless_slivers(self.cached(ordinal), total)
 
     def headroom(self) -> int:
         """What must stay free on its GPU beside its pool."""

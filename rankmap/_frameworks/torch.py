@@ -17,6 +17,7 @@ from rankmap._frameworks.base import (
     fraction_of,
     number_in,
     packages_named,
+    unless_slivers,
 )
 
 _KEY = "per_process_memory_fraction"
@@ -100,6 +101,21 @@ class Adapter(Framework):
     def give_back(self, ordinal: int) -> None:
         if self.cached(ordinal):
             self._gpus.empty_cache()
+
+    def own_room(self, ordinal: int, total: int) -> int:
+        """A block of another stream, or of a graph's or a MemPool's, serves no ordinary tensor."""
+        if not super().own_room(ordinal, total) or self.kind() == "xpu":
+            return 0
+        cuda = self._module.cuda
+        if cuda.get_allocator_backend() != "native":
+            return self.cached(ordinal)
+        usual = ordinal, cuda.current_stream(ordinal).cuda_stream, (0, 0)
+        usable = sum(
+            each["total_size"] - each["active_size"]
+            for each in cuda.memory_snapshot()
+            if (each["device"], each["stream"], each["segment_pool_id"]) == usual
+        )
+        return unless_slivers(usable, total)
 
     @staticmethod
     def cap_in(env: Mapping[str, str], total: int) -> Cap | None:

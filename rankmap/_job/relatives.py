@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Iterable
 from functools import cached_property
+from typing import cast
 from zlib import crc32
 
 from rankmap._core import processes
@@ -18,6 +19,7 @@ from rankmap._job import launcher_table
 from rankmap._job.job import Job, kernels_name
 
 XDIST_RUN = "PYTEST_XDIST_TESTRUNUID"
+_KEY = "rankmap job"
 _XDIST_WORKER, _XDIST_COUNT = "PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT"
 
 
@@ -72,11 +74,18 @@ class Relatives:
         """Eight hex digits that the job's processes on this node have in common."""
         if self._run:
             return _digest(self._run)
+        if self.launch.job_size == 1 and (inherited := _workers_settings().get(_KEY)):
+            return str(inherited)
         if self.launch.job_size == 1:
             return _digest(processes.token(processes.pools_parent() or os.getpid()))
         if self._variable and any(self._job.signs(os.getpid())):
             return self._job.key()
         return _digest(f"the ranks of {processes.token(self._root)}")
+
+    def pass_on(self) -> None:
+        """Make the pools that this process starts part of its job, though it is a worker itself."""
+        if self.is_worker and self.launch.job_size == 1:
+            _workers_settings()[_KEY] = self.key
 
     @cached_property
     def _variable(self) -> str:
@@ -143,6 +152,13 @@ class Relatives:
 
 def _digest(text: str) -> str:
     return f"{crc32(ascii(text).encode()):08x}"
+
+
+def _workers_settings() -> dict[str, object]:
+    """What `multiprocessing` has handed to this worker, and will hand to its own."""
+    if not processes.pools_parent():
+        return {}
+    return cast(dict[str, object], sys.modules["multiprocessing"].current_process()._config)
 
 
 def _futures_pool() -> bool:

@@ -11,6 +11,13 @@ from rankmap._memory.entries import Shift
 from rankmap._node.machine import Machine
 
 
+class PastUse(NamedTuple):
+    """What `unseen` goes by, for one GPU."""
+
+    before: int = 0  # in use when this process was last seen to have no context there
+    promised: int = 0  # the largest share that it has been told
+
+
 class Caller(NamedTuple):
     team: Team
     launch: Launch
@@ -20,6 +27,7 @@ class Caller(NamedTuple):
     relatives: Relatives
     # By pool, and then by local rank: what the last call together left each of its ranks.
     shifts: dict[str, dict[int, Shift]]
+    past: dict[str, PastUse]  # by UUID
 
     @property
     def local_rank(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TypeVar
 
+from rankmap._core import processes
 from rankmap._core.errors import BindError, DoesNotFitError
 from rankmap._core.records import Gpu
 from rankmap._core.text import host_name
@@ -128,5 +129,7 @@ def leave_record(
     if not caller.machine.simulated:
         relatives = caller.relatives
         gpus, number = tuple(sorted(set(uuids))), relatives.number_when_bound
-        record = Record(gpus, relatives.key, number, relatives.is_worker, is_wrapper)
+        inherited = caller.machine.resident(os.getpid()) if processes.pools_parent() else 0
+        record = Record(gpus, relatives.key, number, relatives.is_worker, is_wrapper, inherited)
         caller.claims.leave(record, undo)
+        relatives.pass_on()

@@ -9,7 +9,7 @@ import atexit
 import json
 import os
 import pwd
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import NamedTuple, TypeVar
@@ -53,8 +53,10 @@ class Record(NamedTuple):
     local_rank: int  # -1 if it has none
     is_worker: bool = False  # of a pool, and so a sharer beside the rank that started it
     is_wrapper: bool = False  # `exec` left it, so that of a later `bind` outranks it
+    inherited: int = 0  # the host's bytes that a worker had at its start, perhaps its parent's
     # The rest comes from its file.
     name: str = ""
+    token: str = ""
     pid: int = 0
     has_ended: bool = False
 
@@ -125,12 +127,11 @@ class ClaimFolder(Claims):
                 # An empty file is in the making, and its process looks again once it is whole.
                 if file.is_locked and file.data:
                     raise unreadable(file.name, plain(str(error))) from None
-        running = _running(claims)
-        ended = {each.job for each in claims if each.has_ended and each.local_rank >= 0}
-        for job in filter(None, ended - running):
-            if any(file.pid is not None for file in self._folder.read("record", job)):
-                running.add(job)
-        return _lasting(claims, running)
+        jobs = {each.job for each in claims if each.has_ended and each.local_rank >= 0} - {""}
+        records = [
+            each for job in jobs for each in self._records_in(self._folder.read("record", job))
+        ]
+        return _lasting(claims, records)
 
     def publish(self, claim: Claim, mark: str, undo: ExitStack) -> None:
         kind = claim.kind + _OPEN if claim.is_open else claim.kind
@@ -144,28 +145,33 @@ class ClaimFolder(Claims):
         return self._folder.has("record")
 
     def records(self, job: str) -> list[Record]:
+        own = (file for file in self._folder.read("record", job) if file.uid == os.geteuid())
+        return _lasting(self._records_in(own), [])
+
+    def _records_in(self, files: Iterable[File]) -> list[Record]:
         records = []
-        for file in self._folder.read("record", job):
-            if file.uid == os.geteuid():
-                with suppress(*_DAMAGE):
-                    records.append(_record_in(file))
-        return _lasting(records, _running(records))
+        for file in files:
+            with suppress(*_DAMAGE):
+                records.append(_record_in(file))
+        return records
 
     def leave(self, record: Record, undo: ExitStack) -> None:
         before = self.own_record(record.job)
-        if before and before._replace(name="", pid=0) == record:
+        if before:
+            record = record._replace(inherited=before.inherited)
+        if before and before._replace(name="", token="", pid=0) == record:
             return
         # Without a record, the job's others go by the policy and by the driver's list.
         with suppress(OSError):
             name = self._write_record(record)
             if before:
-                undo.callback(self.leave, before._replace(name="", pid=0), ExitStack())
+                undo.callback(self.leave, before._replace(name="", token="", pid=0), ExitStack())
             else:
                 undo.callback(self.withdraw, name)
 
     def _write_record(self, record: Record) -> str:
         fields = {"gpus": record.gpus, "worker": record.is_worker, "exec": record.is_wrapper}
-        return self._write("record", record.job, record, fields)
+        return self._write("record", record.job, record, {**fields, "inherited": record.inherited})
 
     def _write(self, sort: str, mark: str, note: Claim | Record, more: Mapping[str, object]) -> str:
         self._sweep()
@@ -185,25 +191,29 @@ class ClaimFolder(Claims):
     def _sweep(self) -> None:
         """Remove what this user's ended processes have left, once their jobs have ended too."""
         found = self._folder.left_behind()
-        notes: list[Claim | Record] = []
+        records, claims = self._records_in(found), []
         for file in found:
             with suppress(*_DAMAGE):
-                is_a_claim = file.name.startswith("rankmap-claim")
-                notes.append(_claim_in(file) if is_a_claim else _record_in(file))
-        kept = {each.name for each in _lasting(notes, _running(notes))}
+                claims.append(_claim_in(file))
+        kept = {each.name for each in _lasting(claims, records)}
+        kept.update(each.name for each in _lasting(records, claims))
         for file in found:
             if file.pid is None and file.name not in kept:
                 self._folder.remove(file.name)
 
 
-def _running(notes: Sequence[Claim | Record]) -> set[str]:
-    """The jobs that have a live process."""
-    return {each.job for each in notes if each.job and not each.has_ended}
+def _lasting(notes: Sequence[_Note], others: Sequence[Claim | Record]) -> list[_Note]:
+    """Those of live processes, and of the last process of each rank that has ended in a live job.
 
-
-def _lasting(notes: Sequence[_Note], running: Collection[str]) -> list[_Note]:
-    """Those of live processes, and of the ended ranks of jobs that are `running`."""
-    return [n for n in notes if not n.has_ended or (n.job in running and n.local_rank >= 0)]
+    `others` are of the other sort, and only show what is alive.
+    """
+    live = {(each.job, each.local_rank) for each in (*notes, *others) if not each.has_ended}
+    running = {job for job, _ in live}
+    last = {}
+    for each in sorted(notes, key=lambda each: int(each.token.rpartition("-")[2])):  # by birth
+        if each.job in running and each.local_rank >= 0 and (each.job, each.local_rank) not in live:
+            last[each.job, each.local_rank] = each.token
+    return [each for each in notes if not each.has_ended or each.token in last.values()]
 
 
 def _claim_in(file: File) -> Claim:
@@ -240,7 +250,9 @@ def _record_in(file: File) -> Record:
         document["local_rank"].number(least=-1),
         document["worker"].flag(),
         document["exec"].flag(),
+        document["inherited"].number(),
         file.name,
+        file.token,
         file.pid or 0,
         file.pid is None,
     )

@@ -47,7 +47,7 @@ class Shift(NamedTuple):
     nbytes: int = 0
     part: int = 0  # the equal part at that time. The shift grows and shrinks with that
     under: str = ""  # the claimant whose room was divided
-    terms: tuple[int, ...] = ()  # who shared it then, and what they had claimed
+    terms: tuple[int, ...] = ()  # how many shared it then, and what they had claimed
 
 
 class Entry(NamedTuple):
@@ -65,6 +65,7 @@ class Entry(NamedTuple):
     held: int = 0  # a claimant's has what those under it hold
     unseen: int = 0  # what it may hold besides, where the driver can't tell
     cached: int = 0  # the part of `held` that its frameworks keep for it, unused
+    most: int | None = None  # how much more of the pool its frameworks' caps let it take
     promised: int = 0  # a claimant's unspent bytes, or what a placement has planned for a rank
     context: int = 0
     overhead: int = 0  # what else a rank takes before its first allocation, or `free` doesn't show

@@ -21,18 +21,18 @@ class Division(NamedTuple):
     pool: Pool
     source: str
     free: int
-    overhead: int  # of the call's ranks that are side by side, with their contexts
-    ranks: int  # those ranks
+    overhead: int  # of `ranks`, with their contexts
+    ranks: int  # those that divide what is free evenly, or 1 if this rank goes by its `level`
     assumed: int  # among the sharers
     share: int
     is_rounded: bool
     sharers: int
     claimed: int = 0  # by anyone, and unspent
     claimants: tuple[str, ...] = ()  # the others, for people to read
-    level: int | None = None  # of those ranks together, unless they have the pool to themselves
-    held: int = 0  # by them
+    level: int | None = None
+    held: int = 0
     cached: int = 0  # the part of the share that lies in this rank's own caches
-    errs_low: bool = False  # since the driver can't tell what they hold
+    errs_low: bool = False  # since the driver can't tell what it holds
 
 
 class _Room(NamedTuple):
@@ -65,24 +65,27 @@ class Ledger:
         """A rank's share of one pool. Its seat must have been taken."""
         pool, ways, group = self.pools[draw.pool], draw.ways, self._beside(draw)
         ranks, rooms = _count(group), list(self._rooms_over(draw))
-        fresh = max(0, draw.promised + self._unplanned(draw) // ranks)
+        # What the ranks have planned is theirs, and they give that up in even parts.
+        left = (self._level_of(draw) - draw.held - draw.context - draw.overhead) * ranks
+        fresh = max(0, draw.promised + (left - sum(each.promised for each in group)) // ranks)
         share = (fresh + draw.cached) * ways
         sharers = 1 + sum(sum(each.ranks for each in room.sharers) - 1 for room in rooms)
-        claimants = self._claimants(draw.pool)
+        is_even = sharers == ranks and not self._claimants(draw.pool)
+        is_even = is_even and abs(left - self._spare_beside(draw)) <= ranks
         return Division(
             pool,
             draw.label,
             free=pool.free * ways,
-            overhead=sum(each.charges for each in group) * ways,
-            ranks=ranks,
+            overhead=sum(each.charges for each in (group if is_even else [draw])) * ways,
+            ranks=ranks if is_even else 1,
             assumed=_count(each for each in self.on(draw.pool) if each.role == "assumed"),
             share=whole_pages(share) if draw.gpu else share,
             is_rounded=bool(draw.gpu),
             sharers=sharers,
             claimed=self._claimed(draw.pool) * ways,
             claimants=tuple(each.label for each in self._others([draw])),
-            level=self._level_beside(draw) * ways if claimants or sharers > ranks else None,
-            held=_held(group) * ways,
+            level=self._level_of(draw) * ways if not is_even else None,
+            held=draw.held * ways,
             cached=draw.cached * ways,
             errs_low=sharers > ranks and any(each.unseen for each in group),
         )
@@ -94,7 +97,7 @@ class Ledger:
     def level(self, seat: Seat) -> int:
         """All that a rank may hold in a seat, with its context, if no framework had a cap."""
         return min(
-            max(0, self._level_beside(draw)) // _count(self._beside(draw)) * draw.ways
+            max(0, self._level_of(draw)) * draw.ways
             for draw in seat.draws
             if not self.pools[draw.pool].is_a_frameworks
         )
@@ -280,14 +283,22 @@ class Ledger:
 
     def _unplanned(self, draw: Entry) -> int:
         """What the levels of a rank and of those beside it leave, less what they have planned."""
-        group = self._beside(draw)
-        taken = _held(group) + sum(each.charges + each.promised for each in group)
-        return self._level_beside(draw) - taken
+        return self._spare_beside(draw) - sum(each.promised for each in self._beside(draw))
 
-    def _level_beside(self, draw: Entry) -> int:
+    def _level_of(self, draw: Entry) -> int:
         room = self._room(draw.pool, draw.under)
-        rows = zip(room.entries, room.levels, strict=True)
-        return sum(level for entry, level in rows if entry.role == "rank")
+        # In a preview, one entry stands for all the ranks that are alike.
+        place = next(
+            n
+            for n, each in enumerate(room.entries)
+            if each is draw or each._replace(alike=1) == draw
+        )
+        return room.levels[place] // room.entries[place].alike
+
+    def _spare_beside(self, draw: Entry) -> int:
+        room = self._room(draw.pool, draw.under)
+        rows = zip(room.entries, room.sharers, room.levels, strict=True)
+        return sum(level - each.spoken_for for entry, each, level in rows if entry.role == "rank")
 
     def _rooms_over(self, draw: Entry) -> Iterator[_Room]:
         """The room that a rank is in, and then those that it is a part of."""
@@ -337,6 +348,8 @@ class Ledger:
                 is_in_call=entry.role == "rank",
                 shift=entry.shift,
                 unseen=entry.unseen,
+                cached=entry.cached * entry.alike,
+                most=None if entry.most is None else entry.most * entry.alike,
             )
         tree = list(self._subtree(entry))
         unspent = sum(each.promised for each in tree if each.role == "claimant")
@@ -351,15 +364,12 @@ class Ledger:
             is_in_call=bool(callers),
             shift=callers[0].shift if callers else entry.shift,
             unseen=max(each.unseen for each in tree),
+            cached=sum(each.cached for each in callers),
         )
 
 
 def _count(entries: Iterable[Entry]) -> int:
     return sum(each.alike for each in entries)
-
-
-def _held(entries: Iterable[Entry]) -> int:
-    return sum(each.held * each.alike for each in entries)
 
 
 def merged(views: Sequence[Ledger]) -> Ledger:

@@ -1,9 +1,10 @@
 """Dividing one room into its sharers' levels. A level is all that a sharer may hold.
 
 The room is what is free and what the sharers hold, so it stays the same as they allocate and free,
-and every process that asks comes to the same levels. There are four steps:
+and every process that asks comes to the same levels. Other jobs' claimants get theirs first. The
+job then divides the rest in four steps:
 
-1. Each sharer gets its claim, and an equal part of the rest.
+1. Each sharer gets its claim, and an equal part of what isn't claimed.
 2. Each level moves by the shift that an earlier call together gave it.
 3. The ranks of this call divide what their levels leave evenly. That gives their new shifts.
 4. If some sharers hold more than their levels, the others' are lowered until all add up.
@@ -29,58 +30,149 @@ class Sharer(NamedTuple):
     is_in_call: bool = False
     shift: Shift | None = None
     unseen: int = 0
+    cached: int = 0
+    most: int | None = None  # how much more than `spoken_for` its caps let it take
 
 
 class Levels(NamedTuple):
-    levels: list[int]  # in the sharers' order
+    """Both are in the sharers' order."""
+
+    levels: list[int]
     shifts: list[Shift]  # for the ranks of the call to remember
 
 
 def divide(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
-    """`under` names the claimant whose room it is."""
-    if all(each.is_in_call and not each.has_claim for each in sharers):
-        return _among_callers(room, sharers, under)
-    weights = _weights(sharers)
-    ramps = [_Ramp(s.claimed, s.ahead, weight) for s, weight in zip(sharers, weights, strict=True)]
-    equal, rate = _fill(room, ramps)
-    own = next(n for n, each in enumerate(sharers) if each.is_in_call or n == len(sharers) - 1)
-    if rate.above and all(each.is_in_call for each in sharers if each.ranks):
-        equal[own] += room - sum(equal)  # the odd bytes, which the call's ranks divide below
-    part = max(0, rate.times(weights[own]) // max(1, sharers[own].ranks))
-    terms = _terms(sharers)
-    now = Shift(0, part, under, terms)
-
-    shifted = [level + n for level, n in zip(equal, _shifts(sharers, now), strict=True)]
-    if _spare(sharers, shifted) >= 0:
-        shifted = _evened(sharers, shifted)
-    shifts = [Shift(new - old, part, under, terms) for new, old in zip(shifted, equal, strict=True)]
-    levels = _evened(sharers, _within(room, sharers, shifted))
+    """`under` names the claimant whose room it is. Only the job's own levels are worked out."""
+    ours = [each for each in sharers if each.is_of_job]
+    if len(ours) == len(sharers):
+        levels, shifts = _among_the_job(room, ours, under)
+    else:
+        found = zip(*_among_the_job(_left_to_the_job(room, sharers), ours, under), strict=True)
+        rows = [next(found) if each.is_of_job else (0, Shift()) for each in sharers]
+        levels, shifts = [level for level, _ in rows], [shift for _, shift in rows]
     return Levels(_less_the_unseen(sharers, levels), shifts)
 
 
-def _among_callers(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
-    """The usual case, in which the steps come to this: each gets an even part of what is spare."""
-    ranks, terms = sum(each.ranks for each in sharers), _terms(sharers)
-    spare = room - sum(each.spoken_for for each in sharers)
-    levels = [each.spoken_for + spare * each.ranks // ranks for each in sharers]
-    part = room // max(1, ranks)
-    moves = (level - part if spare >= 0 else 0 for level in levels)
+def _left_to_the_job(room: int, sharers: Sequence[Sharer]) -> int:
+    """Other jobs' claimants know only of the ranks that have claims, and leave just those parts."""
+    ours = [each for each in sharers if each.is_of_job]
+    strangers = [each for each in sharers if not each.is_of_job]
+    known = [each for each in ours if each.has_claim] or ours
+    everyone = [*known, *strangers]
+    levels = _within(room, everyone, _equal(room, everyone)[0])
+    # What the job holds already stays the job's, as far as the others' claims allow.
+    return min(max(sum(levels[: len(known)]), _spoken_for(ours)), room - _spoken_for(strangers))
+
+
+def _among_the_job(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
+    equal, part = _equal(room, sharers)
+    # A later claim changes the terms only if it is above the part that its rank had.
+    pairs = zip(sharers, equal, strict=True)
+    raised = sum(s.claimed for s, level in pairs if level == s.claimed > s.ahead)
+    terms = len(sharers), sum(each.ahead for each in sharers), raised
+    shifted, is_everyone = equal, all(each.is_in_call for each in sharers)
+    if not is_everyone:  # or else every budget that rested on a shift is being replaced
+        shifted = _shifted(sharers, equal, Shift(0, part, under, terms))
+    theirs = room if is_everyone else _of_callers(sharers, shifted)
+    has_spare = theirs >= _spoken_for(_callers(sharers))
+    if has_spare:
+        shifted = _evened(sharers, shifted, theirs)
+    levels = shifted
+    if not (is_everyone and has_spare):
+        within = _within(room, sharers, shifted)
+        levels = _evened(sharers, within, _of_callers(sharers, within))
+    moves = (new - old for new, old in zip(shifted, equal, strict=True))
     return Levels(levels, [Shift(nbytes, part, under, terms) for nbytes in moves])
 
 
-def _terms(sharers: Sequence[Sharer]) -> tuple[int, ...]:
-    return len(sharers), sum(s.is_of_job for s in sharers), sum(s.claimed for s in sharers)
+def _equal(room: int, sharers: Sequence[Sharer]) -> tuple[list[int], int]:
+    """The levels that every process can work out, and the equal part that is in each."""
+    levels, rate = _fill(room, [_Ramp(each.claimed, each.ahead, each.ranks) for each in sharers])
+    return levels, rate.times(1)
 
 
-def _weights(sharers: Sequence[Sharer]) -> list[int]:
-    """How the rest is divided, which is equally unless only some of the job's ranks have claims.
+def _shifted(sharers: Sequence[Sharer], equal: Sequence[int], now: Shift) -> list[int]:
+    """The levels with their shifts, which add up to 0 or to less.
 
-    Other jobs' claimants know only of those that have, and leave just so many parts. So all of the
-    job's ranks divide those.
+    A gain holds only on the terms under which another rank gave it up, and only if no claim is in
+    its way. A loss stays, since the rank that gained may still count on it.
     """
-    ours = sum(each.ranks for each in sharers if each.is_of_job)
-    known = sum(each.ranks for each in sharers if each.is_of_job and each.has_claim) or ours
-    return [each.ranks * (known if each.is_of_job else ours) or each.ranks for each in sharers]
+    shifts = [0] * len(sharers)
+    for n, each in enumerate(sharers):
+        if (shift := each.shift) and shift.part and shift.under == now.under:
+            nbytes = shift.nbytes * now.part // shift.part
+            shifts[n] = nbytes if shift.terms == now.terms else min(0, nbytes)
+    # What the call's ranks have gained, the others have given up, though it isn't known which.
+    if (gain := sum(shifts)) > 0:
+        outside = [n for n, each in enumerate(sharers) if not each.is_in_call]
+        givers = [n for n in outside if not sharers[n].shift] or outside
+        ranks = sum(sharers[n].ranks for n in givers)
+        for n in givers:
+            shifts[n] -= gain * sharers[n].ranks // ranks
+    rows = list(zip(sharers, equal, shifts, strict=True))
+    if any(each.has_claim and level + shift < each.claimed for each, level, shift in rows):
+        return [level + min(0, shift) for _, level, shift in rows]
+    return [level + shift for _, level, shift in rows]
+
+
+def _evened(sharers: Sequence[Sharer], levels: Sequence[int], theirs: int) -> list[int]:
+    """With `theirs` divided so that each rank of the call has the same room beyond its claim.
+
+    A rank's cache is part of its room, and what its caps wouldn't let it take goes to the others.
+    """
+    evened = list(levels)
+    takers = {n: each for n, each in enumerate(sharers) if each.is_in_call}
+    if theirs < _spoken_for(list(takers.values())):
+        for n, each in takers.items():
+            evened[n] = min(levels[n], each.spoken_for)
+        return evened
+    while takers:
+        ramps = [_Ramp(s.spoken_for, s.spoken_for - s.cached, s.ranks) for s in takers.values()]
+        capped = {}
+        for (n, each), level in zip(takers.items(), _fill(theirs, ramps)[0], strict=True):
+            evened[n] = level
+            if each.most is not None and level > each.spoken_for + each.most:
+                capped[n] = each.spoken_for + each.most
+        if len(capped) in (0, len(takers)):
+            break
+        for n, level in capped.items():
+            evened[n], theirs = level, theirs - level
+            del takers[n]
+    return evened
+
+
+def _within(room: int, sharers: Sequence[Sharer], levels: Sequence[int]) -> Sequence[int]:
+    """Levels that fit the room, though some sharers have overspent."""
+    pairs = list(zip(sharers, levels, strict=True))
+    if sum(max(each.spoken_for, level) for each, level in pairs) <= room:
+        return [max(level, each.claimed) for each, level in pairs]
+    ramps = [_Ramp(s.spoken_for, s.claimed, max(0, level - s.claimed)) for s, level in pairs]
+    return _fill(room, ramps)[0]
+
+
+def _less_the_unseen(sharers: Sequence[Sharer], levels: list[int]) -> list[int]:
+    """Bytes whose holder is unknown may be the call's own, and the others have a part in those."""
+    unseen = max(each.unseen for each in sharers)
+    if unseen:
+        inside = sum(each.ranks for each in _callers(sharers))
+        everyone = sum(each.ranks for each in sharers)
+        owed = unseen * (everyone - inside) // everyone
+        for n, each in enumerate(sharers):
+            if each.is_in_call:
+                levels[n] -= owed * each.ranks // inside
+    return levels
+
+
+def _callers(sharers: Sequence[Sharer]) -> list[Sharer]:
+    return [each for each in sharers if each.is_in_call]
+
+
+def _of_callers(sharers: Sequence[Sharer], levels: Sequence[int]) -> int:
+    return sum(level for each, level in zip(sharers, levels, strict=True) if each.is_in_call)
+
+
+def _spoken_for(sharers: Sequence[Sharer]) -> int:
+    return sum(each.spoken_for for each in sharers)
 
 
 class _Ramp(NamedTuple):
@@ -117,69 +209,3 @@ def _fill(room: int, ramps: Sequence[_Ramp]) -> tuple[list[int], _Rate]:
         left -= sum(each.least for each in stuck)
         rising = [each for each in rising if each not in stuck]
     return [max(each.least, each.start + rate.times(each.slope)) for each in ramps], rate
-
-
-def _shifts(sharers: Sequence[Sharer], now: Shift) -> list[int]:
-    """Each sharer's shift, in today's bytes. Those of a job add up to 0, or to less.
-
-    A gain holds only while the terms are those under which another rank gave it up. A loss stays,
-    since the rank that gained may still count on it.
-    """
-    outside = [n for n, each in enumerate(sharers) if each.is_of_job and not each.is_in_call]
-    shifts = [0] * len(sharers)
-    if not outside:  # every budget that rested on them is being replaced
-        return shifts
-    for n, each in enumerate(sharers):
-        if (shift := each.shift) and shift.part and shift.under == now.under:
-            nbytes = shift.nbytes * now.part // shift.part
-            shifts[n] = nbytes if shift.terms == now.terms else min(0, nbytes)
-    # What the call's ranks have gained, the others have given up, though it isn't known which.
-    if (gain := sum(shifts)) > 0:
-        givers = [n for n in outside if not sharers[n].shift] or outside
-        ranks = sum(sharers[n].ranks for n in givers)
-        for n in givers:
-            shifts[n] -= gain * sharers[n].ranks // ranks
-    return shifts
-
-
-def _spare(sharers: Sequence[Sharer], levels: Sequence[int]) -> int:
-    """What the levels of the call's ranks leave them, beyond their claims."""
-    pairs = zip(sharers, levels, strict=True)
-    return sum(level - each.spoken_for for each, level in pairs if each.is_in_call)
-
-
-def _evened(sharers: Sequence[Sharer], levels: Sequence[int]) -> list[int]:
-    """With the same room left to each rank of the call, beyond its claim."""
-    callers = [n for n, each in enumerate(sharers) if each.is_in_call]
-    spare = _spare(sharers, levels)
-    ranks, evened = sum(sharers[n].ranks for n in callers), list(levels)
-    for n in callers:
-        if spare >= 0:
-            evened[n] = sharers[n].spoken_for + spare * sharers[n].ranks // ranks
-        else:
-            evened[n] = min(levels[n], sharers[n].spoken_for)
-    return evened
-
-
-def _within(room: int, sharers: Sequence[Sharer], levels: Sequence[int]) -> Sequence[int]:
-    """Levels that fit the room, though some sharers have overspent."""
-    pairs = list(zip(sharers, levels, strict=True))
-    if sum(max(each.spoken_for, level) for each, level in pairs) <= room:
-        return [max(level, each.claimed) for each, level in pairs]
-    ramps = [_Ramp(s.spoken_for, s.claimed, max(0, level - s.claimed)) for s, level in pairs]
-    return _fill(room, ramps)[0]
-
-
-def _less_the_unseen(sharers: Sequence[Sharer], levels: Sequence[int]) -> list[int]:
-    """Bytes whose holder is unknown may be the call's own, and the others have a part in those."""
-    unseen = max(each.unseen for each in sharers)
-    inside = sum(each.ranks for each in sharers if each.is_in_call)
-    if not unseen or not inside:
-        return list(levels)
-    everyone = sum(each.ranks for each in sharers)
-    owed = unseen * (everyone - inside) // everyone
-    lowered = list(levels)
-    for n, each in enumerate(sharers):
-        if each.is_in_call:
-            lowered[n] -= owed * each.ranks // inside
-    return lowered

@@ -78,12 +78,14 @@ class Members:
     def resident(self, among: Iterable[int]) -> dict[Member, int]:
         """What the members hold of the host, in the largest of their processes `among` these.
 
-        A forked process shows its parent's pages as its own, so a sum would be too high.
+        A forked process shows its parent's pages as its own, so a sum would be too high. So would
+        a worker's own figure, but for what it had inherited.
         """
         held: dict[Member, int] = defaultdict(int)
         for pid in among:
             if member := self.of(pid):
-                held[member] = max(held[member], self._caller.machine.resident(pid))
+                inherited = sum(each.inherited for each in self.records.get(member, ()))
+                held[member] = max(held[member], self._caller.machine.resident(pid) - inherited)
         return held
 
 

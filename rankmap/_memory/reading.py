@@ -1,14 +1,14 @@
 """Reading a node's ledger. To add a limit, have `_pools_of` yield one more pool."""
 
 import os
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rankmap import _frameworks, _vendors
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import MARGIN, Gpu, Host, Kind, Reading
-from rankmap._memory import snapshot
+from rankmap._memory import snapshot, unseen
 from rankmap._memory.caller import Caller
 from rankmap._memory.claimants import Claimants
 from rankmap._memory.entries import WRAPPER, Entry, Pool, Seat, context_charge
@@ -48,7 +48,11 @@ def read_ledger(
         (os.getpid(),),
     )
     ledger = merged(caller.team.neighbours(own))
-    return replace(ledger, skipped=tuple(dict.fromkeys(view.skipped)))
+    # A rank that has run one program after another is here, whatever the earlier ones have left.
+    ended = [each for each in ledger.entries if each.has_ended and each.is_of_job]
+    outdated = [each for each in ended if each.number in ledger.present]
+    entries = (each for each in ledger.entries if each not in outdated)
+    return replace(ledger, entries=tuple(entries), skipped=tuple(dict.fromkeys(view.skipped)))
 
 
 def give_back_caches(caller: Caller, gpus: Sequence[Gpu | None]) -> None:
@@ -99,29 +103,28 @@ class _View:
         look, claimants = now.looks[gpu.uuid], self._claims.entries(gpu, now.looks)
         names = {each.name for each in claimants}
         under = self._claims.covering(os.getpid(), gpu, names)
-        # A holder that is under a claim of its own is counted there.
-        by_claim: dict[str, dict[int, int]] = defaultdict(dict)
-        for pid, nbytes in look.largest_first():
-            by_claim[self._claims.covering(pid, gpu, names)][pid] = nbytes
-        wrappers = [each.name for each in claimants if WRAPPER in each.kinds]
-        holders = {pid: n for name in ("", *wrappers) for pid, n in by_claim[name].items()}
+        beside = self._holders(gpu, look, names, [under])
         own = Entry(
             "rank",
             "",
             gpu.uuid,
             under,
-            held=self._members.holding(by_claim[under]).get(self._members.own, 0),
-            unseen=now.used if self._is_unseen(gpu, look) else 0,
+            held=self._members.holding(beside).get(self._members.own, 0),
+            unseen=unseen.bound(self.caller, gpu, now),
             cached=_frameworks.own_room(machine, gpu, now.capacity),
             context=context_charge(has_context),
             overhead=_frameworks.headroom(machine, gpu),
         )
+        caps = list(self._frameworks_caps(gpu, now.capacity))
+        rooms = [pool.free - own.cached for pool, _ in caps if pool.kind == "allocator"]
+        own = own._replace(most=max(0, min(rooms)) // now.ways if rooms else None)
         draws = []
-        for pool, draw in self._pools_of(gpu, own, now):
+        for pool, draw in [*self._pools_of(gpu, own, now), *caps]:
             for each in self._claims.on_pool(claimants, pool, gpu):
                 self.claimants[pool.key, each.name] = each
             is_covered = (pool.key, under) in self.claimants
             draw = draw._replace(gpu=gpu.uuid, under=under if is_covered else "")
+            holders = self._without_claims(pool, gpu, now, claimants)
             draws.append(self._enter(pool._replace(holders=holders), draw))
         spent = max(0, (look.holders.get(os.getpid()) or 0) - own.cached)
         seat = Seat(gpu, tuple(draws), spent + own.charges * now.ways, now.capacity)
@@ -130,12 +133,26 @@ class _View:
         taken_by = None if has_context else self._other_process(gpu, look, claimants)
         return seat._replace(is_exclusive=True, taken_by=taken_by)
 
-    def _is_unseen(self, gpu: Gpu, look: Occupancy) -> bool:
-        """Whether this process may hold bytes that the driver doesn't list as its own."""
-        if not self._machine.has_started(gpu) or look.held_by(os.getpid().__eq__) is not None:
-            return False
-        ordinal = self._machine.ordinal(gpu)
-        return ordinal is not None and self._machine.may_be_open(gpu, ordinal)
+    def _holders(
+        self, gpu: Gpu, look: Occupancy, names: set[str], wanted: Sequence[str]
+    ) -> dict[int, int]:
+        """Those on a GPU whose nearest claim among `names` is `wanted`, with "" for none."""
+        listed = look.largest_first()
+        return {pid: n for pid, n in listed if self._claims.covering(pid, gpu, names) in wanted}
+
+    def _without_claims(
+        self, pool: Pool, gpu: Gpu, now: Snapshot, claimants: Sequence[Entry]
+    ) -> dict[int, int]:
+        """A pool's holders, but for those that are counted under claims of their own."""
+        names, holders = {each.name for each in claimants}, Counter[int]()
+        wrappers = ["", *(each.name for each in claimants if WRAPPER in each.kinds)]
+        spanned = (
+            (g for g in self._machine.node().gpus if g.uuid in pool.spans) if pool.spans else ()
+        )
+        for each in {gpu, *spanned} if pool.scope != "rank" else ():
+            if each.uuid in now.looks:
+                holders.update(self._holders(each, now.looks[each.uuid], names, wrappers))
+        return dict(holders)
 
     def _pools_of(self, gpu: Gpu, own: Entry, now: Snapshot) -> _Draws:
         """Every limit on what this rank allocates on a GPU, each with this rank's entry.
@@ -149,7 +166,6 @@ class _View:
             draw = own._replace(label=f"GPU {gpu.number} ({each.source})", ways=ways)
             yield pool, draw._replace(held=own.held // ways, cached=own.cached // ways)
         yield from self._daemons_caps(gpu, own, now)
-        yield from self._frameworks_caps(gpu, now.capacity)
         for pool, draw in self._host_pools(now.host) if now.host else ():
             held = draw.held + own.held
             yield (
@@ -189,7 +205,7 @@ class _View:
             yield pool, Entry("rank", "", label=cap.source, held=cap.spent)
 
     def _host_pools(self, host: Host) -> _Draws:
-        resident = self._machine.resident(os.getpid())
+        resident = self._members.resident([os.getpid()])[self._members.own]
         self.skipped += host.skipped
         for each in host.readings:
             pool = Pool(each.key, "host", each.kind, "node", each.free, each.free + each.used)

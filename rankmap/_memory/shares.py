@@ -137,7 +137,7 @@ def _arithmetic(division: Division) -> str:
         costs.append(f"an estimated {size(division.overhead)} {purpose(division)}")
     if costs:
         room = f"({' - '.join([room, *costs])})"
-    text = f"{start}{room} / {ranks}"
+    text = f"{room} / {ranks}" if division.level is None else start + room
     if division.cached:
         text += f" + {size(division.cached)} that stays cached, perhaps in pieces"
     if division.is_rounded:

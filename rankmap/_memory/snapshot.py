@@ -6,7 +6,8 @@ allocated again. So there are two guards:
 
 - No process is credited with more than is in use. A claim then bounds the room under any timing.
 - The bytes in use that no listed process holds change slowly, and a torn look misses that figure
-  as often above as below. So the look that counts is the median of several.
+  as often above as below. So the look that counts is the median of several, leaving out those
+  that are plainly torn.
 """
 
 import os
@@ -32,6 +33,11 @@ class Snapshot(NamedTuple):
         return max(each.used for each in readings)
 
     @property
+    def own_used(self) -> int:
+        """In the pool that is most nearly the GPU's own."""
+        return (self.host.readings if self.host else self.readings)[0].used
+
+    @property
     def capacity(self) -> int:
         """The total as the GPU's runtime gives it, which lacks what the driver reserves."""
         if not self.readings and self.host:
@@ -46,18 +52,29 @@ class Snapshot(NamedTuple):
 def take(machine: Machine, gpu: Gpu, others: Sequence[Gpu]) -> Snapshot:
     """`others` may have memory in common with the GPU."""
     first = _look(machine, gpu, others)
+    spans = {uuid for each in first.readings for uuid in each.spans} - first.looks.keys()
+    if spans and not machine.vendor().counted_with(machine.node(), gpu):
+        others = [*others, *(each for each in machine.node().gpus if each.uuid in spans)]
+        first = _look(machine, gpu, others)
     holders = {pid for look in first.looks.values() for pid, _ in look.largest_first()}
     # Without the driver's quiet reading, each look could take a child process.
     is_cheap = gpu.unified or first.looks[gpu.uuid].reading
-    if not is_cheap or holders <= {os.getpid()}:
+    if not is_cheap or (holders <= {os.getpid()} and not _has_moved(first, gpu)):
         return first
     snapshots = [first, *(_look(machine, gpu, others) for _ in range(_LOOKS_IF_QUIET - 1))]
     if any(abs(each.unlisted - first.unlisted) > MARGIN // 8 for each in snapshots):
         snapshots += (_look(machine, gpu, others) for _ in range(_LOOKS_IF_BUSY - _LOOKS_IF_QUIET))
+    snapshots = [each for each in snapshots if not _has_moved(each, gpu)] or snapshots
     median = sorted(snapshots, key=lambda each: each.unlisted)[len(snapshots) // 2]
     if median.ways > 1 or machine.vendor().counted_with(machine.node(), gpu):
         return median  # its list has other GPUs' bytes too
     return _without_excess(median)
+
+
+def _has_moved(snapshot: Snapshot, gpu: Gpu) -> bool:
+    """Whether the bytes in use differ before and after the list of processes was read."""
+    before = snapshot.looks[gpu.uuid].reading
+    return bool(before and snapshot.ways == 1 and before.used != snapshot.readings[0].used)
 
 
 def _look(machine: Machine, gpu: Gpu, others: Sequence[Gpu]) -> Snapshot:

@@ -12,6 +12,7 @@ from rankmap._core.records import Assignment, GpuCount, Launch
 from rankmap._job.signals import collective
 from rankmap._job.team import Team
 from rankmap._job.teams import Comm
+from rankmap._memory import unseen
 from rankmap._memory.caller import Caller
 from rankmap._memory.claiming import give_up, leave_record
 from rankmap._memory.entries import BIND
@@ -255,6 +256,7 @@ def _apply(
         applying.preflight(caller, mine.gpu)
         team.barrier()
     if is_real and mine.gpu:
+        unseen.note_use(caller, mine.gpu)
         applying.make_current(mine.gpu, mine.ordinal, undo)
     has_neighbours = caller.launch.local_size > 1 or bool(binding.claimed)
     if is_real and (shortfall := applying.keep_off_other_gpus(mine, has_neighbours, undo)):

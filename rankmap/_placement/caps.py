@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from rankmap import _frameworks
+from rankmap._core.errors import BindError
 from rankmap._core.records import Assignment
+from rankmap._core.text import host_name
 from rankmap._frameworks import Framework, Limit
 from rankmap._memory.shares import Shares
 from rankmap._node.machine import Machine
@@ -33,6 +35,7 @@ def hold(
     frameworks = _frameworks.following(mine.gpus[0].kind)
     for each in frameworks:
         if each.name not in binding.capped or each.has_lost_its_cap(mine.ordinal):
+            _refuse_a_guess_of_nothing(each, shares)
             each.hold_to(limits, undo)
     if not frameworks:
         *most, last = _frameworks.FRAMEWORKS
@@ -55,4 +58,15 @@ def fit(binding: Binding, shares: Shares, undo: ExitStack) -> None:
     """Keep those within the shares, as every `bind` does."""
     limits, need = limits_of(binding.assignment, shares), binding.claimed.get(os.getpid(), 0)
     for each in preallocators(binding.assignment):
+        _refuse_a_guess_of_nothing(each, shares)
         each.fit_to(limits, need, shares.is_shared, undo)
+
+
+def _refuse_a_guess_of_nothing(framework: Framework, shares: Shares) -> None:
+    """A cap lasts, so it mustn't be 0 only because the share errs low."""
+    if any(each.errs_low and not each.share for each in shares.divisions):
+        raise BindError(
+            f"{framework.name} would be held to 0 bytes, because the driver on {host_name()} can't "
+            "tell which of the GPU's bytes are this rank's.\nPass bind a comm with all of the "
+            "node's ranks, or call it before any GPU work."
+        )

@@ -29,7 +29,9 @@ from rankmap._placement.plan import POLICIES, plan_node
 from rankmap._placement.requests import NodeRequests, Request
 
 _POLL_SECONDS = 0.5
-_MEETING_SECONDS = 15  # that ranks with no comm wait for a rank that may never make the call
+# The seconds that ranks with no comm wait for one that may never make the call. Before their first
+# call they may be far apart, since they import at different speeds.
+_FIRST_MEETING, _LATER_MEETING = 15, 3
 _MOST_GPUS, _MOST_HOLDERS = 16, 4  # that a refusal lists
 
 
@@ -95,11 +97,10 @@ def _secure_together(
 
     def are_all_here(numbers: Collection[int]) -> bool:
         """A rank that has gone past this call won't come, and shows by what it has left."""
-        past = {each.local_rank for each in claims.read() if each.job == job}
-        past |= {each.local_rank for each in claims.records(job) if is_first_call or each.has_ended}
+        past = {each.local_rank for each in claims.records(job) if is_first_call or each.has_ended}
         return past.union(numbers) >= set(range(caller.launch.local_size))
 
-    seconds = min(claiming.wait, _MEETING_SECONDS)
+    seconds = min(claiming.wait, _FIRST_MEETING if is_first_call else _LATER_MEETING)
     with node_team.meet(job, own.local_rank, are_all_here, seconds) as team:
         own = own._replace(rank=team.rank)
         others = [each for each in team.neighbours(own) if each.rank != team.rank]

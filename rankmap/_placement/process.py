@@ -15,7 +15,7 @@ from rankmap._job.job import Job
 from rankmap._job.relatives import XDIST_RUN, Relatives
 from rankmap._job.team import ALONE, Team
 from rankmap._job.teams import Teams
-from rankmap._memory.caller import Caller
+from rankmap._memory.caller import Caller, PastUse
 from rankmap._memory.claims import ClaimFolder, Claims
 from rankmap._memory.entries import Shift
 from rankmap._node.machine import LiveMachine, Machine
@@ -52,7 +52,8 @@ class State:
         self.listeners: list[Callable[[Assignment], None]] = []  # told of each `bind` that succeeds
         self._threads = threading.local()
         self._latest: Binding | None = None
-        self.shifts: dict[str, dict[int, Shift]] = {}  # as in Caller
+        self._shifts: dict[str, dict[int, Shift]] = {}  # as in Caller
+        self._past: dict[str, PastUse] = {}
         self._relatives: dict[object, Relatives] = {}  # the last one, under all that it rests on
 
     def caller(self, team: Team = ALONE) -> Caller:
@@ -63,7 +64,8 @@ class State:
         if (relatives := self._relatives.get(key)) is None:
             relatives = Relatives(self.job, launch, is_real=not self.machine.simulated)
             self._relatives = {key: relatives}
-        return Caller(team, launch, self.machine, self.job, self.claims, relatives, self.shifts)
+        remembered = self._shifts, self._past
+        return Caller(team, launch, self.machine, self.job, self.claims, relatives, *remembered)
 
     def binding(self) -> Binding | None:
         """The calling thread's, or else the one that any thread made last."""

@@ -11,7 +11,7 @@ from rankmap import _frameworks
 from rankmap._core import processes
 from rankmap._core.records import Assignment, Gpu, Reading
 from rankmap._job import launchers
-from rankmap._memory import shares
+from rankmap._memory import shares, unseen
 from rankmap._memory.caller import Caller
 from rankmap._memory.claimants import draws_on
 from rankmap._memory.entries import WRAPPER, Entry, Pool, Seat
@@ -36,6 +36,8 @@ def shares_of(
         if ledger.pools[draw.pool].tier != "disk" and (shifts := ledger.shifts(draw)):
             caller.shifts.setdefault(draw.pool, {}).update(shifts)
     found = shares.of_rank(ledger, seats, reserve or {})
+    for gpu, share in zip(mine.gpus, found.of_devices, strict=False):
+        unseen.note_promise(caller, gpu, share)
     if mine.gpu and not caller.machine.simulated:
         return found._replace(remarks=_frameworks.remarks(mine.gpu))
     return found

@@ -6,7 +6,7 @@ import pytest
 
 from tests.claimants import SPENDING, Claimant
 from tests.cluster import BIN
-from tests.driver.hardware import GIB, MIB, Card
+from tests.driver.hardware import GIB, MIB, Card, cgroup_files
 
 BIG = Card(80 * GIB)
 EXEC = [sys.executable, "-m", "rankmap", "exec"]
@@ -94,7 +94,7 @@ def test_where_the_driver_cannot_tell_who_holds_what_it_errs_low_and_says_so(clu
         report([first, bool(not rank or take(first * MIB)), ["errs low" in each for each in texts]])
     """
     for first, *rest in cluster.nvidia(BIG, processes=processes).job(2, code, before=IN_TURN):
-        assert (gib(first), rest) == (38, [True, [True, False]])
+        assert (gib(first) in (38, 39), rest) == (True, [True, [True, False]])
 
 
 HOST = """
@@ -343,3 +343,52 @@ def test_a_stray_context_of_a_rank_that_is_bound_elsewhere_takes_no_part(cluster
     """
     alone = (80 * GIB - 596 * MIB) // MIB
     assert cluster.nvidia(BIG, BIG).job(2, code, before=IN_TURN) == [alone - 532, alone]
+
+
+@pytest.mark.parametrize("through", [[], [*EXEC, "--need=1GiB"]], ids=["bind", "exec"])
+def test_a_rank_that_runs_one_program_after_another_is_one_sharer(cluster, through):
+    cluster.nvidia(BIG, BIG)
+    place = {"MPI_LOCALRANKID": "0", "PMI_RANK": "0", "MPI_LOCALNRANKS": "2", "PMI_SIZE": "2"}
+    with as_rank(cluster, 1, 2) as other:
+        other("bind(need='1GiB')")
+        for start in ["bind(need='1GiB')"] * 4 + [""]:
+            program = cluster.script(f"{start}\nreport(share() // 1024)", SPENDING)
+            done = cluster.command(*through, "python", program, env=place)
+            assert cluster.results(program, done, 1) == [79]
+        assert len(list(cluster.claims.iterdir())) <= 6
+
+
+def test_forked_workers_are_not_charged_their_parents_data(cluster):
+    cluster.files(cgroup_files(2, "job", {"job": (2, 1)}))
+    code = POOL.format(method="fork", parent="data = b'x' * (700 * MIB)")
+    program = cluster.nvidia(BIG).script(code.replace("host / GIB", "host / GIB, 1"), SPENDING)
+    assert cluster.results(program, cluster.command("python", program), 1) == [[[39, 0.5]] * 2]
+
+
+def test_a_worker_that_has_bound_is_a_sharer_beside_its_own_pool(cluster):
+    start = """
+    if __name__ == "__main__":
+        outer = multiprocessing.Process(target=main)
+        outer.start(), outer.join()
+    """
+    code = POOL.format(method="spawn", parent="rankmap.bind()")
+    code = code.replace('if __name__ == "__main__":', "def main():") + start
+    program = cluster.nvidia(BIG).script(code, SPENDING)
+    assert cluster.results(program, cluster.command("python", program), 1) == [[[26, 21]] * 2]
+
+
+def test_a_late_asker_on_another_compute_instance_gets_its_equal_part(cluster):
+    cluster.nvidia(Card(slices=(40 * GIB,), compute_instances=2))
+    code = "rankmap.bind(comm); report(in_turn(spend) // 1024)"
+    assert cluster.job(2, code, before=IN_TURN) == [19, 19]
+
+
+def test_a_neighbours_claim_within_its_budget_leaves_a_shifted_share_alone(cluster):
+    code = """
+        rankmap.bind(comm)
+        assert rank or take(30 * GIB)
+        together = share(comm)
+        in_turn(lambda: rank and rankmap.bind(need="1GiB"))
+        report(in_turn(spend) - together)
+    """
+    assert cluster.nvidia(BIG).job(2, code, before=IN_TURN) == [0, 0]

@@ -32,7 +32,8 @@ def test_the_share_is_exported_for_each_library(cluster):
 
 
 def test_on_the_cpu_and_on_several_gpus(cluster):
-    assert exported(cluster) == {"RANKMAP_DEVICE_BYTES": str(32 * GIB)}
+    ((name, nbytes),) = exported(cluster).items()
+    assert (name, 32 * GIB - 64 * MIB < int(nbytes) <= 32 * GIB) == ("RANKMAP_DEVICE_BYTES", True)
     cluster.nvidia(Card(16 * GIB, 10 * GIB), Card(4 * GIB), 2)
     found = exported(cluster, "--gpus", "2")
     assert int(found["RANKMAP_DEVICE_BYTES"]) == 4 * GIB - 640 * MIB

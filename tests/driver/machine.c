@@ -1,9 +1,11 @@
 #include "machine.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 
 #define SLOTS 1024
 
@@ -65,10 +67,19 @@ void note(const char *call, int gpu) {
     close(fd);
 }
 
+/* A driver takes back a process's memory as it ends, without waiting for its parent to reap it. */
+static int is_alive(int pid) {
+    struct pollfd end = {syscall(SYS_pidfd_open, pid, 0), POLLIN};
+    if (end.fd < 0) return !kill(pid, 0);
+    int has_ended = poll(&end, 1, 0);
+    close(end.fd);
+    return !has_ended;
+}
+
 int holders(int gpu, int *pids, uint64_t *bytes, int most) {
     int found = 0;
     for (int i = 0; i < ledger->length && found < most; i++)
-        if (ledger->slots[i].gpu == gpu && ledger->slots[i].bytes && !kill(ledger->slots[i].pid, 0)) {
+        if (ledger->slots[i].gpu == gpu && ledger->slots[i].bytes && is_alive(ledger->slots[i].pid)) {
             pids[found] = ledger->slots[i].pid;
             bytes[found++] = ledger->slots[i].bytes;
         }
@@ -78,7 +89,7 @@ int holders(int gpu, int *pids, uint64_t *bytes, int most) {
 uint64_t free_bytes(int gpu) {
     uint64_t left = gpus[gpu].total - gpus[gpu].reserved - gpus[gpu].used;
     for (int i = 0; i < ledger->length; i++)
-        if (gpus[ledger->slots[i].gpu].memory == gpus[gpu].memory && !kill(ledger->slots[i].pid, 0))
+        if (gpus[ledger->slots[i].gpu].memory == gpus[gpu].memory && is_alive(ledger->slots[i].pid))
             left -= ledger->slots[i].bytes + ledger->slots[i].unlisted;
     return left;
 }

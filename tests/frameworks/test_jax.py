@@ -281,3 +281,17 @@ def test_a_missing_library_names_its_extra(cluster, name):
     """
     error = cluster.nvidia(1).python(code)
     assert error.startswith("ModuleNotFoundError") and f"with its {name} extra" in error
+
+
+@pytest.mark.parametrize("gib", [0.001, 30])
+def test_one_ranks_pool_takes_nothing_from_a_rank_that_has_none_yet(node, gib):
+    code = f"""
+        started()
+        rank or take(int({gib} * GIB))
+        comm.Barrier()
+        rankmap.bind(comm)
+        report(rankmap.nbytes_avail_mapper(comm)["device"] / GIB)
+    """
+    env = {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".4"}
+    shares = node.nvidia(Card(80 * GIB)).job(2, code, before=BEFORE, env=env)
+    assert shares == pytest.approx([32 - gib, 32], abs=0.01)

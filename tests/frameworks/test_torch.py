@@ -65,7 +65,7 @@ def test_capped_ranks_that_have_spent_unequally_can_spend_what_they_are_told_nex
     """
     cluster.nvidia(1).with_runtime()
     results = cluster.job(2, code, before=BEFORE, env={"PYTORCH_CUDA_ALLOC_CONF": settings})
-    assert results == [["OutOfMemoryError", [0.8, 0.2]], ["OutOfMemoryError", [0.2, 0.5]]]
+    assert results == [["OutOfMemoryError", [0.8, 0.2]], ["OutOfMemoryError", [0.2, 0.8]]]
 
 
 @pytest.mark.parametrize(
@@ -128,3 +128,42 @@ def test_a_search_under_cudamallocasync_lifts_its_cap(cluster):
     """
     env = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
     assert cluster.nvidia(1).with_runtime().job(1, code, before=BEFORE, env=env) == [[5, 7]]
+
+
+OTHER_STREAM = """
+with torch.cuda.stream(torch.cuda.Stream()):
+    take(3 * GIB)
+    pin = take(20 * MIB)
+"""
+OWN_POOL = """
+pool = torch.cuda.MemPool()
+with torch.cuda.use_mem_pool(pool):
+    take(3 * GIB)
+"""
+
+
+@pytest.mark.parametrize("start", [OTHER_STREAM, OWN_POOL], ids=["another stream's", "a MemPool's"])
+def test_a_cache_that_ordinary_tensors_cannot_use_is_no_room(cluster, start):
+    code = "report(take(share()).numel() // MIB)"
+    assert cluster.nvidia(1).with_runtime().job(1, code, before=BEFORE + start) == [7596 - 3072]
+
+
+def test_in_a_container_a_strangers_bytes_are_not_taken_for_the_ranks_own(cluster):
+    code = """
+        rankmap.bind(limit_memory=True)
+        comm.Barrier()
+        asked = share()
+        comm.Barrier()
+        held = take(asked)
+        comm.Barrier()
+        report([asked // GIB, share() // GIB])
+    """
+    cluster.nvidia(Card(80 * GIB, 45 * GIB), processes="hosts").with_runtime()
+    assert cluster.job(2, code, before=BEFORE) == [[16, 0]] * 2
+    code = "held = take(1); report(failure(rankmap.bind, limit_memory=True)[:41]); comm.Barrier()"
+    assert cluster.job(2, code, before=BEFORE) == ["BindError: torch would be held to 0 bytes"] * 2
+
+
+def test_the_variable_of_a_framework_that_may_never_be_used_refuses_no_need(cluster):
+    code = "report(failure(rankmap.bind, need='4GiB'))"
+    assert cluster.nvidia(1).python(code, XLA_PYTHON_CLIENT_MEM_FRACTION=".1") == "no error"

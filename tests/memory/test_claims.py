@@ -156,12 +156,12 @@ def test_damaged_and_foreign_claims_are_passed_over_and_left_alone(cluster, star
     texts += [json.dumps(fields | {"levels": {uuid_of(0): n}}) for n in (-1, "9", 1 << 70, None)]
     for number, text in enumerate(texts):
         (cluster.claims / f"{head}-{born}-{number:08}").write_text(text)
-    # The same pid, born at another time.
-    (cluster.claims / f"{head}-{int(born) + 1}-00000000").write_text(json.dumps(fields))
     os.mkfifo(cluster.claims / f"{head}-1-00000001")
     (cluster.claims / f"{head}-2-00000002").symlink_to(real)
     (cluster.claims / "rankmap-claim-other").mkdir()
     before = set(cluster.claims.iterdir())
+    # The same pid, born at another time. That process has ended, so its file is swept away.
+    (cluster.claims / f"{head}-{int(born) + 1}-00000000").write_text(json.dumps(fields))
     assert start()("[share(), bind(need='48GiB')]") == [49912, 0]
     assert before < set(cluster.claims.iterdir())
 

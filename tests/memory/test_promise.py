@@ -8,9 +8,11 @@ makes the others' last budgets void, but not their claims.
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -208,9 +210,11 @@ class Model:
         if process.rank is None or sum(each.rank is not None for each in self.live) > 1:
             self.note(process, "dies")
             self.live.remove(process)
-            victim = psutil.Process(process.pid)
-            victim.kill()
-            victim.wait(30)
+            os.kill(process.pid, signal.SIGKILL)
+            assert process.line.readline() == ""
+            with suppress(psutil.NoSuchProcess):
+                while psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.01)
 
     def all_take_what_they_are_owed(self):
         owed = [each for each in self.live if each.owed]

@@ -167,3 +167,15 @@ def test_a_small_bare_number_on_the_command_line_needs_a_unit(cluster, number):
 @pytest.mark.parametrize("size", ["20000B", "20k", str(MIB), "0"])
 def test_a_size_on_the_command_line_that_is_beyond_doubt(cluster, size):
     assert cluster.nvidia(1).command(*EXEC, "--need", size, "true").returncode == 0
+
+
+def test_a_second_claim_is_all_or_none_too(cluster):
+    code = """
+        import time
+        rankmap.bind(need="1GiB", wait=5)
+        comm.Barrier()
+        time.sleep(0.3 * rank)
+        report(failure(rankmap.bind, need="50GiB", wait=2)[:15])
+        comm.Barrier()
+    """
+    assert cluster.nvidia(BIG, Card(80 * GIB, 50 * GIB)).job(2, code) == ["DoesNotFitError"] * 2
