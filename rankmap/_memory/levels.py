@@ -58,10 +58,11 @@ def _left_to_the_job(room: int, sharers: Sequence[Sharer]) -> int:
     ours = [each for each in sharers if each.is_of_job]
     strangers = [each for each in sharers if not each.is_of_job]
     known = [each for each in ours if each.has_claim] or ours
-    everyone = [*known, *strangers]
-    levels = _within(room, everyone, _equal(room, everyone)[0])
-    # What the job holds already stays the job's, as far as the others' claims allow.
-    return min(max(sum(levels[: len(known)]), _spoken_for(ours)), room - _spoken_for(strangers))
+    levels, _ = _equal(room, [*known, *strangers])
+    # One rank may hold what its fellows have left it, so only the job as a whole can overspend.
+    job = Sharer(1, _spoken_for(ours), sum(each.claimed for each in ours))
+    levels = [max(job.spoken_for, sum(levels[: len(known)])), *levels[len(known) :]]
+    return _within(room, [job, *strangers], levels)[0]
 
 
 def _among_the_job(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
@@ -79,7 +80,7 @@ def _among_the_job(room: int, sharers: Sequence[Sharer], under: str) -> Levels:
         shifted = _evened(sharers, shifted, theirs)
     levels = shifted
     if not (is_everyone and has_spare):
-        within = _within(room, sharers, shifted)
+        within = _within(room, sharers, _as_far_as_known(sharers, equal, shifted))
         levels = _evened(sharers, within, _of_callers(sharers, within))
     moves = (new - old for new, old in zip(shifted, equal, strict=True))
     return Levels(levels, [Shift(nbytes, part, under, terms) for nbytes in moves])
@@ -113,6 +114,16 @@ def _shifted(sharers: Sequence[Sharer], equal: Sequence[int], now: Shift) -> lis
     if any(each.has_claim and level + shift < each.claimed for each, level, shift in rows):
         return [level + min(0, shift) for _, level, shift in rows]
     return [level + shift for _, level, shift in rows]
+
+
+def _as_far_as_known(
+    sharers: Sequence[Sharer], equal: Sequence[int], shifted: Sequence[int]
+) -> Sequence[int]:
+    """If one holds more than this rank took for its level, the others' losses are in doubt."""
+    rows = list(zip(sharers, equal, shifted, strict=True))
+    if all(each.spoken_for <= level for each, _, level in rows):
+        return shifted
+    return [level if each.is_in_call else max(level, usual) for each, usual, level in rows]
 
 
 def _evened(sharers: Sequence[Sharer], levels: Sequence[int], theirs: int) -> list[int]:

@@ -1,39 +1,34 @@
 """What is free on a GPU and who holds the rest, as of one moment.
 
-The driver gives those in two calls. If a neighbour frees 60 GiB between them, its bytes show as
-both held and free, and its claim seems spent. Two looks that agree prove little, since it may have
-allocated again. So there are two guards:
+The driver gives those in two calls. If a neighbour frees 60 GiB between them, the look is torn: its
+bytes show as both held and free, and its claim seems spent. Two looks that agree prove little,
+since it may have allocated again. So there are two guards:
 
 - No process is credited with more than is in use. A claim then bounds the room under any timing.
-- The bytes in use that no listed process holds change slowly, and a torn look misses that figure
-  as often above as below. So the look that counts is the median of several, leaving out those
-  that are plainly torn.
+- The bytes in use that no listed process holds change slowly. They are found from many looks, in
+  ways that don't pair one call with the next, and no process is credited with those either.
 """
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rankmap._core.records import MARGIN, Gpu, Host, Reading
+from rankmap._core.records import MIB, Gpu, Host, Reading
 from rankmap._node.machine import Machine, Occupancy
 
 _LOOKS_IF_QUIET, _LOOKS_IF_BUSY = 7, 61
+_NOISE = 4 * MIB
 
 
 class Snapshot(NamedTuple):
     readings: Sequence[Reading]  # each pool of device memory that the GPU draws on
     host: Host | None  # if it is unified
-    looks: Mapping[str, Occupancy]  # by UUID, for it and for those that were asked for besides
+    looks: Mapping[str, Occupancy]  # by UUID, for it and for those that may share its memory
     ways: int  # the number of parts that it is made of, or 1
 
     @property
     def used(self) -> int:
-        """In the widest of its pools."""
-        readings = self.host.readings[:1] if self.host else self.readings
-        return max(each.used for each in readings)
-
-    @property
-    def own_used(self) -> int:
         """In the pool that is most nearly the GPU's own."""
         return (self.host.readings if self.host else self.readings)[0].used
 
@@ -45,36 +40,44 @@ class Snapshot(NamedTuple):
         return (self.readings[0].free + self.readings[0].used) * self.ways
 
     @property
-    def unlisted(self) -> int:
-        return self.used - sum(n for look in self.looks.values() for _, n in look.largest_first())
+    def listed(self) -> int:
+        """What the listed processes hold of that pool."""
+        looks = (look for uuid, look in self.looks.items() if self.draws_on_it(uuid))
+        return sum(nbytes for look in looks for _, nbytes in look.largest_first())
+
+    def draws_on_it(self, uuid: str) -> bool:
+        return bool(self.host) or uuid in (self.readings[0].key, *self.readings[0].spans)
 
 
 def take(machine: Machine, gpu: Gpu, others: Sequence[Gpu]) -> Snapshot:
     """`others` may have memory in common with the GPU."""
     first = _look(machine, gpu, others)
-    spans = {uuid for each in first.readings for uuid in each.spans} - first.looks.keys()
-    if spans and not machine.vendor().counted_with(machine.node(), gpu):
+    earlier = first.looks[gpu.uuid].reading
+    # Without the driver's quiet reading, each look could take a child process. And where its list
+    # has other GPUs' bytes too, that can't be held against what is in use here.
+    if not (earlier or gpu.unified) or first.ways > 1 or _is_listed_with_others(machine, gpu):
+        return first
+    if spans := {uuid for each in first.readings for uuid in each.spans} - first.looks.keys():
         others = [*others, *(each for each in machine.node().gpus if each.uuid in spans)]
         first = _look(machine, gpu, others)
     holders = {pid for look in first.looks.values() for pid, _ in look.largest_first()}
-    # Without the driver's quiet reading, each look could take a child process.
-    is_cheap = gpu.unified or first.looks[gpu.uuid].reading
-    if not is_cheap or (holders <= {os.getpid()} and not _has_moved(first, gpu)):
+    has_moved = earlier and earlier.used != first.readings[0].used
+    if holders <= {os.getpid()} and not has_moved:
         return first
-    snapshots = [first, *(_look(machine, gpu, others) for _ in range(_LOOKS_IF_QUIET - 1))]
-    if any(abs(each.unlisted - first.unlisted) > MARGIN // 8 for each in snapshots):
-        snapshots += (_look(machine, gpu, others) for _ in range(_LOOKS_IF_BUSY - _LOOKS_IF_QUIET))
-    snapshots = [each for each in snapshots if not _has_moved(each, gpu)] or snapshots
-    median = sorted(snapshots, key=lambda each: each.unlisted)[len(snapshots) // 2]
-    if median.ways > 1 or machine.vendor().counted_with(machine.node(), gpu):
-        return median  # its list has other GPUs' bytes too
-    return _without_excess(median)
+
+    snapshots = [first]
+    while len(snapshots) < (_LOOKS_IF_QUIET if _is_quiet(snapshots) else _LOOKS_IF_BUSY):
+        # For a random time, or the looks could fall in step with a neighbour's loop.
+        time.sleep(os.urandom(1)[0] / 2e6)
+        snapshots.append(_look(machine, gpu, others))
+    unlisted = max(0, _unlisted(snapshots))
+    # A look that credits too much can be put right, so that is better than one that lacks bytes.
+    best = min(snapshots, key=lambda each: _distance(each.used - each.listed, unlisted))
+    return _crediting_less(best, best.listed + unlisted - best.used)
 
 
-def _has_moved(snapshot: Snapshot, gpu: Gpu) -> bool:
-    """Whether the bytes in use differ before and after the list of processes was read."""
-    before = snapshot.looks[gpu.uuid].reading
-    return bool(before and snapshot.ways == 1 and before.used != snapshot.readings[0].used)
+def _is_listed_with_others(machine: Machine, gpu: Gpu) -> bool:
+    return bool(machine.vendor().counted_with(machine.node(), gpu))
 
 
 def _look(machine: Machine, gpu: Gpu, others: Sequence[Gpu]) -> Snapshot:
@@ -90,16 +93,35 @@ def _trusted(look: Occupancy) -> Occupancy:
     return look
 
 
-def _without_excess(snapshot: Snapshot) -> Snapshot:
-    """If more is listed than is in use, any other process may be the one that has freed it."""
-    looks = {}
+def _is_quiet(snapshots: Sequence[Snapshot]) -> bool:
+    series = [each.used for each in snapshots], [each.listed for each in snapshots]
+    return all(max(figures) - min(figures) <= _NOISE for figures in series)
+
+
+def _unlisted(snapshots: Sequence[Snapshot]) -> int:
+    """The middle one of three estimates.
+
+    Both calls see a busy neighbour at its fullest and at its emptiest, though not in the same look.
+    And a torn look misses as often above as below, so the median look is right.
+    """
+    used, listed = [each.used for each in snapshots], [each.listed for each in snapshots]
+    by_look = sorted(each.used - each.listed for each in snapshots)
+    estimates = max(used) - max(listed), min(used) - min(listed), by_look[len(by_look) // 2]
+    return sorted(estimates)[1]
+
+
+def _distance(seen: int, unlisted: int) -> tuple[bool, int]:
+    return seen > unlisted + _NOISE, abs(seen - unlisted)
+
+
+def _crediting_less(snapshot: Snapshot, excess: int) -> Snapshot:
+    """Any other process may be the one that has freed those bytes."""
+    if excess <= 0:
+        return snapshot
+    looks = dict(snapshot.looks)
     for uuid, look in snapshot.looks.items():
-        listed = look.largest_first()
-        # A slice with memory of its own isn't held against this GPU's.
-        is_here = snapshot.host or any(uuid in (r.key, *r.spans) for r in snapshot.readings)
-        excess = sum(nbytes for _, nbytes in listed) - snapshot.used if is_here else 0
-        lowered = {
-            pid: max(0, n - excess) for pid, n in listed if excess > 0 and pid != os.getpid()
-        }
-        looks[uuid] = look._replace(holders={**look.holders, **lowered})
+        if snapshot.draws_on_it(uuid):
+            others = ((pid, n) for pid, n in look.largest_first() if pid != os.getpid())
+            lowered = {pid: max(0, nbytes - excess) for pid, nbytes in others}
+            looks[uuid] = look._replace(holders={**look.holders, **lowered})
     return snapshot._replace(looks=looks)

@@ -29,7 +29,7 @@ def note_promise(caller: Caller, gpu: Gpu, share: int) -> None:
 
 def bound(caller: Caller, gpu: Gpu, now: Snapshot) -> int:
     """It is 0 where the driver can tell."""
-    used = now.own_used * now.ways
+    used = now.used * now.ways
     if not _may_be_open(caller, gpu):
         _note(caller, gpu, used)
         return 0

@@ -18,7 +18,7 @@ import pytest
 
 import rankmap
 from rankmap.testing import simulate
-from tests.claimants import Claimant
+from tests.claimants import SPENDING, Claimant
 from tests.cluster import ROOT, TRANSPORTS, on_nodes
 from tests.driver.hardware import GIB, MIB, Card, uuid_of
 
@@ -417,3 +417,15 @@ def test_a_refusal_names_a_limit_that_is_not_the_gpus_memory(cluster):
     code = "report(failure(rankmap.bind, need='6GiB'))"
     error = cluster.nvidia(BIG).python(code, CUDA_MPS_PINNED_DEVICE_MEM_LIMIT="0=4G")
     assert "of 4.0 GiB: CUDA_MPS_PINNED_DEVICE_MEM_LIMIT limits it" in error
+
+
+def test_a_shift_inside_a_job_takes_nothing_from_another_jobs_claimant(cluster, start):
+    code = """
+        rankmap.bind(comm, need=0)
+        assert rank or take(25 * GIB)
+        assert take(share(comm) * MIB * (1 - rank) + 1)
+        report(share(comm))
+    """
+    cluster.nvidia(BIG)
+    start()("bind(need=0)")
+    assert sum(cluster.job(2, code, before=SPENDING)) // 1024 == (80 * 2 // 3 - 25 - 1) // 2

@@ -84,6 +84,7 @@ class Process:
 class Model:
     def __init__(self, cluster, seed, stack, uses_mpi):
         self.dice, self.cluster, self.stack = random.Random(seed), cluster, stack
+        self.uses_mpi = uses_mpi
         self.gpus, self.history = self.dice.choice([1, 1, 2]), []
         cluster.nvidia(*[Card(80 * GIB, self.dice.choice([0, 9]) * GIB)] * self.gpus)
         self.listener = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -93,7 +94,7 @@ class Model:
         self.job_claims = set()  # the GPUs on which other jobs' claimants know of the job
         size = self.dice.randint(2, 5)
         if uses_mpi:
-            mpirun = *cluster.mpi.mpirun, "-disable-auto-cleanup", "-n", str(size)
+            mpirun = *cluster.mpi.mpirun, "-n", str(size)
             self.start(mpirun, WITH_MPI.format(size=size))
         else:
             for rank in range(size):
@@ -183,7 +184,8 @@ class Model:
         self.note(process, f"bind({options}) gives {str(answer)[:60]}")
         if isinstance(answer, str):
             assert answer.startswith("DoesNotFitError"), answer
-            assert "device" in options or mib > process.owed, "\n".join(self.history)
+            is_a_newcomer = "device" in options or process not in self.live
+            assert is_a_newcomer or mib > process.owed, "\n".join(self.history)
             return
         strangers = [each for each in self.live if each.rank is None and each.gpu == answer]
         is_known = process.is_bound and (process.has_claim or not strangers)
@@ -207,9 +209,15 @@ class Model:
                 self.live.append(stranger)
 
     def die(self, process):
-        if process.rank is None or sum(each.rank is not None for each in self.live) > 1:
+        # mpirun would end the whole job.
+        may_die = not self.uses_mpi and sum(each.rank is not None for each in self.live) > 1
+        if process.rank is None or may_die:
             self.note(process, "dies")
             self.live.remove(process)
+            if not any(each.is_bound for each in self.live if each.rank is not None):
+                self.job_claims.clear()  # nothing shows other jobs that this one still runs
+                for each in self.live:
+                    each.told = 0 if each.rank is None else each.told
             os.kill(process.pid, signal.SIGKILL)
             assert process.line.readline() == ""
             with suppress(psutil.NoSuchProcess):
@@ -258,7 +266,8 @@ def test_each_process_can_take_what_it_was_last_told(cluster, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 106))
-def test_a_soak_of_the_same_under_mpirun(cluster, seed):
+@pytest.mark.parametrize("uses_mpi", [True, False], ids=["mpirun", "ranks that die"])
+@pytest.mark.parametrize("seed", range(100, 105))
+def test_a_soak_of_the_same(cluster, seed, uses_mpi):
     with ExitStack() as stack:
-        assert Model(cluster, seed, stack, uses_mpi=True).run(400) > 10
+        assert Model(cluster, seed, stack, uses_mpi).run(400) > 10
