@@ -257,9 +257,8 @@ def _opened(folder):
         os.close(descriptor)
 
 
-@pytest.mark.parametrize(
-    "seed", range(int(os.environ.get("FROM", 0)), int(os.environ.get("TO", 8)))
-)
+# In the last three, a job and an overspent sharer meet.
+@pytest.mark.parametrize("seed", [*range(5), 77, 83, 173])
 def test_each_process_can_take_what_it_was_last_told(cluster, seed):
     with ExitStack() as stack:
         assert Model(cluster, seed, stack, uses_mpi=False).run(150) > 5
