@@ -1,6 +1,7 @@
 """A share stays true whenever it is asked for, and whoever of the job is outside the call."""
 
 import sys
+import textwrap
 
 import pytest
 
@@ -392,3 +393,32 @@ def test_a_neighbours_claim_within_its_budget_leaves_a_shifted_share_alone(clust
         report(in_turn(spend) - together)
     """
     assert cluster.nvidia(BIG).job(2, code, before=IN_TURN) == [0, 0]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("start", ["", "rankmap.bind()"])
+def test_a_late_asker_under_torchrun(cluster, start):
+    code = f"""
+        {start}
+        for turn in 0, 1:
+            if turn == rank:
+                mib = share()
+                assert take(mib * MIB)
+            dist.barrier()
+        report(mib // 1024)
+    """
+    cluster.nvidia(BIG).with_runtime()
+    assert cluster.group_job(2, SPENDING + textwrap.dedent(code)) == [39, 39]
+
+
+def test_a_late_asker_on_a_unified_gpu(cluster):
+    code = """
+        rankmap.bind(comm)
+        in_turn(lambda: available(40 * 1024))
+        first = in_turn(share)
+        assert rank or take(15 * GIB)
+        in_turn(lambda: available(25 * 1024))
+        report(round((first - in_turn(share)) / 1024))
+    """
+    cluster.nvidia(Card(64 * GIB, unified=True))
+    assert cluster.job(2, code, before=IN_TURN + HOST) == [15, 0]

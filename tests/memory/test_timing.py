@@ -179,3 +179,23 @@ def test_a_second_claim_is_all_or_none_too(cluster):
         comm.Barrier()
     """
     assert cluster.nvidia(BIG, Card(80 * GIB, 50 * GIB)).job(2, code) == ["DoesNotFitError"] * 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--gpus=2", "--gpus=all", "--gpus=0", "--policy=topology", "--policy=freest --gpus=all"],
+)
+def test_ranks_that_claim_together_get_the_gpus_that_they_would_alone(cluster, options):
+    cluster.nvidia(4)
+
+    def masks(*wait):
+        show = "sh", "-c", "echo $PMI_RANK $CUDA_VISIBLE_DEVICES"
+        done = cluster.command(*EXEC, *options.split(), "--pin-cpus", *wait, *show, ranks=2)
+        assert done.returncode == 0, done.stderr
+        return sorted(done.stdout.splitlines())
+
+    together = masks("--need=1GiB", "--wait=60")
+    if "freest" in options:
+        assert sorted(",".join(line.split()[1] for line in together).split(",")) == list("0123")
+    else:
+        assert together == masks()
