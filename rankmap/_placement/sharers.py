@@ -116,16 +116,17 @@ class Outsiders:
         here = [member for member in self._recorded if self._is_on(member, pool, gpu)]
         placed = [*self._placed]
         placed += {each.number for each in claimants if each.number >= 0}.difference(placed)
-        # A rank that has left no record is where the driver shows it.
+        # A rank that has left no record is where the driver shows it. If its number is unknown, it
+        # stands for one of those that would be assumed.
+        unnumbered = 0
         for member in sorted(held.keys() - self._recorded.keys(), key=lambda m: -held[m]):
-            is_new = member.number < 0 or member.number not in placed
-            if (
-                is_new
-                and self._is_outside(member)
-                and policies.absent_on_node(self._launch, placed)
-            ):
+            is_one_missing = policies.absent_on_node(self._launch, placed) > unnumbered
+            if is_one_missing and (member.number < 0 or member.number not in placed):
                 here.append(member)
-                placed.append(member.number)
+                if member.number < 0:
+                    unnumbered += 1
+                else:
+                    placed.append(member.number)
 
         stranger = self._ledger.assumed(draw, 1)
         for member in here:
@@ -133,7 +134,7 @@ class Outsiders:
                 under = self._wrapper_over(member, pool) or stranger.under
                 entry = stranger._replace(role="member", number=member.number, under=under)
                 yield _holding(entry, pool, held.get(member, 0))
-        if assumed := self._assumed(pool, mine, placed):
+        if (assumed := self._assumed(pool, mine, placed) - unnumbered) > 0:
             yield stranger._replace(alike=assumed)
 
     def _wrapper_over(self, member: Member, pool: Pool) -> str:

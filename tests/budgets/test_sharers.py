@@ -422,3 +422,27 @@ def test_a_late_asker_on_a_unified_gpu(cluster):
     """
     cluster.nvidia(Card(64 * GIB, unified=True))
     assert cluster.job(2, code, before=IN_TURN + HOST) == [15, 0]
+
+
+@pytest.mark.torch
+def test_a_late_asker_among_ranks_that_a_program_has_spawned(cluster):
+    code = """
+        import torch, torch.distributed as dist
+
+        def work(number):
+            global rank
+            rank = number
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/meet", rank=rank, world_size=2)
+            rankmap.physical_device(dist.group.WORLD)
+            for turn in 0, 1:
+                if turn == rank:
+                    report(share() // 1024)
+                    assert take(share() * MIB)
+                dist.barrier()
+            dist.destroy_process_group()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+    """
+    program = cluster.nvidia(BIG).with_runtime().script(code, SPENDING)
+    assert cluster.results(program, cluster.command("python", program), 2) == [39, 39]

@@ -138,7 +138,7 @@ def test_a_claim_is_kept_by_all_ranks_or_by_none(cluster):
         from tests.faults import InjectedError, at_every_step, at_random_moments
         from rankmap._placement.process import PROCESS
         state = PROCESS.real
-        own = state.claims._files
+        own = state.claims._folder._own
 
         def claim():
             vars(state._threads).clear()

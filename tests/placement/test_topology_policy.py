@@ -483,7 +483,8 @@ def test_ranks_that_a_comm_lacks_are_taken_for_sharers_of_several_gpus_until_the
                 rankmap.bind(alone, gpus=2 + rank)
                 before = rankmap.nbytes_avail_mapper(alone).sharers["device"]
             comm.Barrier()
-        asked = (rankmap.nbytes_avail_mapper(each).devices.values() for each in (alone, comm))
-        report([rank or before, list(next(asked)) == list(next(asked))])
+        def shares(asked):
+            return [each // GIB for each in rankmap.nbytes_avail_mapper(asked).devices.values()]
+        report([rank or before, shares(alone) == shares(comm)])
     """
     assert cluster.nvidia(4).job(2, code) == [[2, True], [1, True]]
