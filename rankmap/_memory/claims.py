@@ -128,9 +128,7 @@ class ClaimFolder(Claims):
                 if file.is_locked and file.data:
                     raise unreadable(file.name, plain(str(error))) from None
         jobs = {each.job for each in claims if each.has_ended and each.local_rank >= 0} - {""}
-        records = [
-            each for job in jobs for each in self._records_in(self._folder.read("record", job))
-        ]
+        records = [each for job in jobs for each in _records_in(self._folder.read("record", job))]
         return _lasting(claims, records)
 
     def publish(self, claim: Claim, mark: str, undo: ExitStack) -> None:
@@ -146,14 +144,7 @@ class ClaimFolder(Claims):
 
     def records(self, job: str) -> list[Record]:
         own = (file for file in self._folder.read("record", job) if file.uid == os.geteuid())
-        return _lasting(self._records_in(own), [])
-
-    def _records_in(self, files: Iterable[File]) -> list[Record]:
-        records = []
-        for file in files:
-            with suppress(*_DAMAGE):
-                records.append(_record_in(file))
-        return records
+        return _lasting(_records_in(own), [])
 
     def leave(self, record: Record, undo: ExitStack) -> None:
         before = self.own_record(record.job)
@@ -191,7 +182,7 @@ class ClaimFolder(Claims):
     def _sweep(self) -> None:
         """Remove what this user's ended processes have left, once their jobs have ended too."""
         found = self._folder.left_behind()
-        records, claims = self._records_in(found), []
+        records, claims = _records_in(found), []
         for file in found:
             with suppress(*_DAMAGE):
                 claims.append(_claim_in(file))
@@ -239,6 +230,14 @@ def _claim_in(file: File) -> Claim:
 
 def _bytes_by_gpu(field: Field) -> dict[str, int]:
     return {uuid: each.number(_HIGHEST_LEVEL) for uuid, each in field.entries().items()}
+
+
+def _records_in(files: Iterable[File]) -> list[Record]:
+    records = []
+    for file in files:
+        with suppress(*_DAMAGE):
+            records.append(_record_in(file))
+    return records
 
 
 def _record_in(file: File) -> Record:

@@ -59,14 +59,15 @@ class Ledger:
 
     def ranks_on(self, pool: str) -> int:
         """How many of the call's ranks have taken a seat on a pool."""
-        return _count(each for each in self.on(pool) if each.role == "rank")
+        return count_ranks(each for each in self.on(pool) if each.role == "rank")
 
     def divide(self, draw: Entry) -> Division:
         """A rank's share of one pool. Its seat must have been taken."""
         pool, ways, group = self.pools[draw.pool], draw.ways, self._beside(draw)
-        ranks, rooms = _count(group), list(self._rooms_over(draw))
+        ranks, rooms = count_ranks(group), list(self._rooms_over(draw))
+        level = self._level_of(draw)
         # What the ranks have planned is theirs, and they give that up in even parts.
-        left = (self._level_of(draw) - draw.held - draw.context - draw.overhead) * ranks
+        left = (level - draw.held - draw.context - draw.overhead) * ranks
         fresh = max(0, draw.promised + (left - sum(each.promised for each in group)) // ranks)
         share = (fresh + draw.cached) * ways
         sharers = 1 + sum(sum(each.ranks for each in room.sharers) - 1 for room in rooms)
@@ -78,13 +79,13 @@ class Ledger:
             free=pool.free * ways,
             overhead=sum(each.charges for each in (group if is_even else [draw])) * ways,
             ranks=ranks if is_even else 1,
-            assumed=_count(each for each in self.on(draw.pool) if each.role == "assumed"),
+            assumed=count_ranks(each for each in self.on(draw.pool) if each.role == "assumed"),
             share=whole_pages(share) if draw.gpu else share,
             is_rounded=bool(draw.gpu),
             sharers=sharers,
             claimed=self._claimed(draw.pool) * ways,
             claimants=tuple(each.label for each in self._others([draw])),
-            level=self._level_of(draw) * ways if not is_even else None,
+            level=None if is_even else level * ways,
             held=draw.held * ways,
             cached=draw.cached * ways,
             errs_low=sharers > ranks and any(each.unseen for each in group),
@@ -368,7 +369,7 @@ class Ledger:
         )
 
 
-def _count(entries: Iterable[Entry]) -> int:
+def count_ranks(entries: Iterable[Entry]) -> int:
     return sum(each.alike for each in entries)
 
 

@@ -17,7 +17,7 @@ from rankmap._job.teams import Comm
 from rankmap._memory.caller import Caller
 from rankmap._memory.claiming import choose_and_claim
 from rankmap._memory.entries import MODEL, Entry
-from rankmap._memory.ledger import Ledger
+from rankmap._memory.ledger import Ledger, count_ranks
 from rankmap._memory.members import Members
 from rankmap._memory.reading import give_back_caches, read_ledger
 from rankmap._placement import policies
@@ -286,7 +286,7 @@ def divide_gpus(
         if on_top:
             ledger = ledger.setting_aside(MODEL, rank)
         for pool, theirs_outside in assumed.items():
-            outside[pool] = max(outside.get(pool, []), theirs_outside, key=_ranks_in)
+            outside[pool] = max(outside.get(pool, []), theirs_outside, key=count_ranks)
     ledger = ledger.adding(entry for each in outside.values() for entry in each)
     homes, rooms = _packing.allot(loads, ledger)[team.rank]
 
@@ -302,10 +302,6 @@ def divide_gpus(
             levels[gpu.uuid] = seat.holding + load.room_for(planned[gpu.uuid])
     freest = {devices[uuid]: rooms[uuid] for uuid in sorted(rooms, key=lambda uuid: -rooms[uuid])}
     return Rooms([devices[uuid] for uuid in homes] if homes else None, freest, levels, remarks)
-
-
-def _ranks_in(entries: Sequence[Entry]) -> int:
-    return sum(each.alike for each in entries)
 
 
 def _outside(
