@@ -62,7 +62,14 @@ from mpi4py import MPI
 comm = MPI.COMM_WORLD
 rank = comm.rank
 # The others would wait for a rank that has failed until the test's timeout.
-sys.excepthook = lambda *error: (sys.__excepthook__(*error), comm.Abort(1))
+def abort(*error):
+    import traceback
+    sys.__excepthook__(*error)
+    with open(f"{{__file__}}.{{rank}}.error", "w") as file:  # Abort may drop what is on stderr
+        traceback.print_exception(*error, file=file)
+    comm.Abort(1)
+sys.excepthook = abort
+del abort
 assert comm.size == {size}, f"the world has {{comm.size}} ranks, not {size}"
 """
 START_TORCH = """\
@@ -239,7 +246,8 @@ class Cluster:
         return program
 
     def results(self, program, done, count):
-        assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+        errors = "".join(path.read_text() for path in program.parent.glob("*.error"))
+        assert done.returncode == 0, f"{done.stdout}\n{done.stderr}\n{errors}"
         reports = sorted(program.parent.glob("*.json"), key=lambda path: int(path.stem))
         assert len(reports) == count, f"{done.stdout}\n{done.stderr}"
         return [json.loads(path.read_text()) for path in reports]

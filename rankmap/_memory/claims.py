@@ -18,7 +18,7 @@ from rankmap._core import processes
 from rankmap._core.fields import Field
 from rankmap._core.records import MOST_BYTES
 from rankmap._core.text import plain
-from rankmap._memory.folder import File, Folder, unreadable
+from rankmap._memory.folder import File, Folder, own_name, unreadable
 
 _OPEN = " open"  # in a file, this follows the kind of a claim that names no need
 _HIGHEST_LEVEL = MOST_BYTES >> 14
@@ -134,7 +134,9 @@ class ClaimFolder(Claims):
     def publish(self, claim: Claim, mark: str, undo: ExitStack) -> None:
         kind = claim.kind + _OPEN if claim.is_open else claim.kind
         fields = {"kind": kind, "levels": claim.levels, "ahead": claim.ahead}
-        undo.callback(self.withdraw, self._write("claim", mark, claim, fields))
+        # The way back comes first, since writing may fail once the file is in its place.
+        undo.callback(self.withdraw, own_name("claim", mark))
+        self._write("claim", mark, claim, fields)
 
     def withdraw(self, name: str) -> None:
         self._folder.remove(name)
@@ -152,19 +154,18 @@ class ClaimFolder(Claims):
             record = record._replace(inherited=before.inherited)
         if before and before._replace(name="", token="", pid=0) == record:
             return
+        if before:
+            undo.callback(self.leave, before._replace(name="", token="", pid=0), ExitStack())
+        else:
+            undo.callback(self.withdraw, own_name("record", record.job))
+        fields = {"gpus": record.gpus, "worker": record.is_worker, "exec": record.is_wrapper}
         # Without a record, the job's others go by the policy and by the driver's list.
         with suppress(OSError):
-            name = self._write_record(record)
-            if before:
-                undo.callback(self.leave, before._replace(name="", token="", pid=0), ExitStack())
-            else:
-                undo.callback(self.withdraw, name)
+            self._write("record", record.job, record, {**fields, "inherited": record.inherited})
 
-    def _write_record(self, record: Record) -> str:
-        fields = {"gpus": record.gpus, "worker": record.is_worker, "exec": record.is_wrapper}
-        return self._write("record", record.job, record, {**fields, "inherited": record.inherited})
-
-    def _write(self, sort: str, mark: str, note: Claim | Record, more: Mapping[str, object]) -> str:
+    def _write(
+        self, sort: str, mark: str, note: Claim | Record, more: Mapping[str, object]
+    ) -> None:
         self._sweep()
         if self._tidies_up_after != os.getpid():
             self._tidies_up_after = os.getpid()
@@ -173,7 +174,7 @@ class ClaimFolder(Claims):
             else:
                 atexit.register(self._end)
         fields = {"version": 1, **more, "job": note.job, "local_rank": note.local_rank}
-        return self._folder.publish(sort, mark, json.dumps(fields).encode())
+        self._folder.publish(sort, mark, json.dumps(fields).encode())
 
     def _end(self) -> None:
         self._folder.end()

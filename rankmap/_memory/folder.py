@@ -112,13 +112,12 @@ class Folder:
             return file._replace(pid=pid, is_locked=True)
         return file._replace(pid=_pid_by_name(name, status.st_uid, token))
 
-    def publish(self, sort: str, mark: str, data: bytes) -> str:
-        """Leave a file whose name ends in the 8 hex digits of `mark`, and return that name.
+    def publish(self, sort: str, mark: str, data: bytes) -> None:
+        """Leave a file under `own_name(sort, mark)`.
 
         It appears whole and locked, in the place of any that had the name. OSError if it can't.
         """
-        token = own_token()
-        name = f"rankmap-{sort}-{token}-{mark}"
+        token, name = own_token(), own_name(sort, mark)
         draft = f"{name}.{os.urandom(4).hex()}.draft"
         with _opened() as folder, ExitStack() as undo:
             descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
@@ -135,7 +134,6 @@ class Folder:
         self._close(name)
         file = File(name, token, os.geteuid(), data, os.getpid())
         self._own[name] = descriptor, os.fstat(descriptor), file
-        return name
 
     def remove(self, name: str) -> None:
         with suppress(OSError), _opened() as folder:
@@ -182,6 +180,11 @@ def unreadable(name: str, cause: str) -> MemoryQueryError:
 def own_token() -> str:
     """What tells this process from all others, also after it has become another program."""
     return processes.token(os.getpid())
+
+
+def own_name(sort: str, mark: str) -> str:
+    """The name of this process's file that ends in the 8 hex digits of `mark`."""
+    return f"rankmap-{sort}-{own_token()}-{mark}"
 
 
 @contextmanager

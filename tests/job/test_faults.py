@@ -135,6 +135,7 @@ def test_process_groups_and_models(cluster):
 @pytest.mark.slow
 def test_a_claim_is_kept_by_all_ranks_or_by_none(cluster):
     code = """
+        import glob
         from tests.faults import InjectedError, at_every_step, at_random_moments
         from rankmap._placement.process import PROCESS
         state = PROCESS.real
@@ -149,7 +150,7 @@ def test_a_claim_is_kept_by_all_ranks_or_by_none(cluster):
             try:
                 rankmap.bind(comm, policy="freest", need="1GiB")
             except (rankmap.RankFailedError, InjectedError):
-                assert not own
+                assert not own and not glob.glob(f"root/dev/shm/*-{os.getpid()}-*")
                 raise
 
         assert at_random_moments(comm, claim, 0, 40) >= 10
