@@ -13,7 +13,7 @@ _FATAL = re.compile(
     | device-side[ ]assert[ ]triggered | (cuda|hip)_?error_?assert
     | unspecified[ ]launch[ ]failure | (cuda|hip)_?error_?launch_?(fail|timeout)
     | launch[ ]timed[ ]out | uncorrectable[ ](ecc|nvlink) | ecc_?uncorrectable
-    | memory[ ]access[ ]fault | ur_result_error_device_lost
+    | memory[ ]access[ ]fault | _error_device_lost | number[ ]of[ ]registers
     | no[ ]space[ ]left[ ]on[ ]device | disk[ ]quota[ ]exceeded | too[ ]many[ ]open[ ]files
     | \b(cuInit|hipInit|cudaGetDeviceCount)\b | at[ ]driver[ ]init
     | shared[ ]memory[ ]size[ ]limit | out[ ]of[ ]resource: | hardware[ ]limit
@@ -30,7 +30,10 @@ _CODE = re.compile(
     r"""
       (cuda|hip)Error(MemoryAllocation|OutOfMemory) | std::bad_alloc
     | (CUDA|CUDART|HIP|ZE_RESULT|UR_RESULT|PI|VK|CL|MUSA)_(ERROR_)?OUT_OF_((DEVICE|HOST)_)?MEMORY
-    | (CUDA|CUDART)_ERROR_MEMORY_ALLOCATION | HSA_STATUS_ERROR_OUT_OF_RESOURCES
+    | (CUDA|CUDART)_ERROR_MEMORY_ALLOCATION
+    # AMD's and Intel's runtimes say this of a full GPU. CUDA's LAUNCH_OUT_OF_RESOURCES is not that.
+    | \b(HSA_STATUS|UR_RESULT|PI)_(ERROR_)?OUT_OF_RESOURCES
+    | zeMemAlloc\w*.{0,80}ZE_RESULT_ERROR_UNSUPPORTED_SIZE
     | MEM_OBJECT_ALLOCATION_FAILURE | memory[ ]object[ ]allocation[ ]failure
     | (CL|OpenCL)[ ]error:?[ ]?\(?-[46]\b
     | \b(error|failure|code|status)[ :=(]{0,3}2\)?[ ,:.('"]{0,4}out[ ]of[ ]memory
@@ -82,12 +85,13 @@ _OUT_OF_MEMORY = re.compile(
     | (can't|cannot|can[ ]not|could[ ]not|couldn't|failed[ ]to|unable[ ]to)[ ]allocate
       [ ](\w+[ ])?(memory|buffer|request[ ]for|[0-9])
     | not[ ]enough[ ]memory | insufficient[ ]memory | bad[ _]alloc(ation)?\b
-    | (memory|resource|blas|solver|sparse)[ _]?allocation[ ]failed
+    | (memory|resource|blas|solver|sparse|USM)[ _]?allocation[ ](of[ ].{1,40}[ ])?failed
     | RESOURCE_EXHAUSTED:.{0,200}allocat | memory[ ]allocation[ ](error|failure)
-    | (cuda|hip)Malloc\w*(\([^\n]{0,80}\))?[ ]failed(?![^\n]{0,40}:[ ]?[a-z]+[ ][a-z])
-    | failed[ ]to[ ](cuda|hip)Malloc(?![^\n]{0,40}:[ ]?[a-z]+[ ][a-z])
     | (?-i:\bCL_OUT_OF_RESOURCES\b|^cl\w+[ ]failed:[ ]OUT_OF_RESOURCES)
     | (?-i:\bOOM\b)[ ](when|trying) | failed[ ]with[ ]OOM
+    # One block is larger than the device allows, as under Metal, Vulkan, WebGPU and OpenCL.
+    | (allocat|buffer[ ]size|bytes).{0,60}(exceed|(greater|larger)[ ]than).{0,30}
+      (max\w*[ _]?((allowed|mem|memory)[ _]?)?(buffer|alloc)|allocation[ ]limit)
     # torch's allocators.
     | would[ ]exceed[ ]allowed[ ]memory | ^allocation[ ]on[ ]device | invalid[ ]buffer[ ]size:
     | NVML_SUCCESS[ ]==[ ].{0,200}CUDACachingAllocator
@@ -99,6 +103,20 @@ _OUT_OF_MEMORY = re.compile(
     | unable[ ]to[ ]find[ ](a[ ]valid[ ]cuDNN[ ]algorithm|an[ ]engine[ ]to[ ]execute)
     | failed[ ]to[ ]get[ ]convolution[ ]algorithm | (cu|hip)fft_internal_error
     | sparse_status_insufficient_resources | insufficient[ ]resources[ ]when[ ]calling
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+# malloc, or a library's own function that is named after it, as cudaMalloc and SUPERLU_MALLOC are.
+_ALLOCATOR = r"((?<!trace)malloc|calloc|(?<!p)realloc|memalign|aligned_alloc)\w*"
+_ALLOCATOR_FAILED = re.compile(
+    rf"""
+    ( {_ALLOCATOR} (\(.{{0,80}}\) | [ ]of[ ].{{1,40}})?
+      [ ](fail(s|ed|ure)\b(?![ ]to[ ]) | returned[ ]null)
+    | (failed[ ]to|unable[ ]to|cannot|can't|could[ ]not)[ ]\w*?{_ALLOCATOR}\b
+    | SUPERLU_MALLOC[ ]
+    )
+    (?!.{{0,40}}:[ ]?[a-z]+[ ][a-z])  # words after a colon give a cause of their own
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -194,4 +212,6 @@ def _says_oom(error: BaseException, text: str) -> bool:
         return True
     if is_quoting and is_builtin:
         return isinstance(error, ValueError) and text.startswith(_NUMPY_TOO_BIG)
-    return bool(_OUT_OF_MEMORY.search(_QUOTED.sub("", text) if is_quoting else text))
+    if is_quoting:
+        text = _QUOTED.sub("", text)
+    return bool(_OUT_OF_MEMORY.search(text) or _ALLOCATOR_FAILED.search(text))

@@ -234,6 +234,27 @@ def test_reserve_stays_unused(cluster, ranks):
         assert ranks == 1 or error.startswith("DoesNotFitError: reserve is 1.0 GiB")
 
 
+@pytest.mark.torch
+def test_a_reserve_under_cudamallocasync_puts_the_cap_back_however_the_search_ends(cluster):
+    code = """
+        import torch
+        def trial(size):
+            return torch.empty(size * GIB, dtype=torch.uint8, device="cuda")
+        def search(trial):
+            return rankmap.max_batch_size(trial, reserve="2GiB")
+        fraction = torch.cuda.get_per_process_memory_fraction
+        rankmap.bind()
+        seen = [torch.cuda.get_allocator_backend(), fraction() > 1]
+        seen += [search(trial), fraction(), trial(7).numel() // GIB]
+        seen += [failure(search, {}.__getitem__), fraction()]
+        torch.cuda.set_per_process_memory_fraction(0.75)
+        report([*seen, search(trial), fraction()])
+    """
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    seen = cluster.nvidia(1).with_runtime().python(code, **env)
+    assert seen == ["cudaMallocAsync", True, 5, 1, 7, "KeyError: 1", 1, 4, 0.75]
+
+
 def test_a_reserve_that_nothing_can_be_held_to_warns(cluster):
     code = """
         import warnings
