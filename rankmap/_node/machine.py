@@ -246,11 +246,16 @@ class LiveMachine(Machine):
         node = self._node or vendor.quiet_survey() or Node()
         if node.gpus:
             self._node = node
+        # Asked first, since a list can't show a context that opens after it is read.
+        has_context = bool(node.gpus) and vendor.has_context(node, gpu)
         reading = holders = None
         with suppress(MemoryQueryError):
             reading, holders = vendor.quiet_memory(node, gpu), vendor.holders(gpu)
-        if holders is None or None in holders.values():
-            return Occupancy(reading, holders or {})
+        if holders is None or (has_context and os.getpid() not in holders):
+            # A list that lacks this process has another namespace's pids, or gVisor's one for all.
+            return Occupancy(reading)
+        if None in holders.values():
+            return Occupancy(reading, holders)
         if reading is None or vendor.has_sharing_daemon(self.env):
             return Occupancy(reading, holders)
         # In a container the driver may list another namespace's pids, or none at all.
@@ -260,7 +265,9 @@ class LiveMachine(Machine):
         return Occupancy(reading, holders, is_whole)
 
     def resident(self, pid: int) -> int:
-        return processes.own_bytes("RssAnon", "self" if pid == os.getpid() else pid)
+        process: int | str = "self" if pid == os.getpid() else pid
+        # gVisor gives only the sum, which has the mapped files too.
+        return processes.own_bytes("RssAnon", process) or processes.own_bytes("VmRSS", process)
 
     def room_in_context(self, gpu: Gpu) -> int | None:
         return _vendors.of(gpu.kind).room_in_context(self.node(), gpu)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.claimants import SPENDING, Claimant
 from tests.cluster import BIN
-from tests.driver.hardware import GIB, MIB, Card, cgroup_files
+from tests.driver.hardware import GIB, GVISOR_FILES, MIB, Card, cgroup_files
 
 BIG = Card(80 * GIB)
 EXEC = [sys.executable, "-m", "rankmap", "exec"]
@@ -82,7 +82,7 @@ def test_beside_one_that_has_overspent_the_others_add_up(cluster):
     assert all(spent == [asked, 0] for asked, spent in results)
 
 
-@pytest.mark.parametrize("processes", ["hosts", "none", "no_bytes", "unsupported"])
+@pytest.mark.parametrize("processes", ["hosts", "none", "no_bytes", "unsupported", "pid1"])
 def test_where_the_driver_cannot_tell_who_holds_what_it_errs_low_and_says_so(cluster, processes):
     code = """
         rankmap.bind(comm)
@@ -109,9 +109,14 @@ def host():
 """
 
 
-@pytest.mark.parametrize("start", ["", "rankmap.bind()"])
+@pytest.mark.parametrize(
+    ("start", "files"),
+    [("", {}), ("rankmap.bind()", {}), ("rankmap.bind()", GVISOR_FILES)],
+    ids=["unbound", "bound", "gVisor"],
+)
 @pytest.mark.parametrize("limit", ["RAM", "grant"])
-def test_the_hosts_memory_has_levels_too(cluster, start, limit):
+def test_the_hosts_memory_has_levels_too(cluster, start, files, limit):
+    cluster.files(files)
     code = f"""
         {start}
         in_turn(lambda: available(1000))

@@ -7,6 +7,9 @@ from pathlib import Path
 
 MIB = 1 << 20
 GIB = 1 << 30
+# For `Cluster.files`: no process's status has VmHWM, VmPeak, RssAnon or RssFile. gVisor's NVML is
+# the driver's option processes="pid1".
+GVISOR_FILES = {"/gvisor": ""}
 
 
 @dataclass

@@ -112,10 +112,14 @@ int nvmlDeviceGetComputeRunningProcesses_v3(
     if (!strcmp(shown, "unsupported")) return NOT_SUPPORTED;
     *count = strcmp(shown, "none") ? holders(gpu - gpus, pids, bytes, 256) : 0;
     if (*count > room) return TOO_SMALL;
+    uint64_t all = 0;
     for (unsigned i = 0; i < *count; i++) {
         list[i].pid = pids[i] + (strcmp(shown, "hosts") ? 0 : 1 << 22);
         list[i].bytes = strcmp(shown, "no_bytes") ? bytes[i] : -1;
+        all += bytes[i];
     }
+    /* To the driver, a gVisor sandbox is one process. */
+    if (*count && !strcmp(shown, "pid1")) *count = 1, list->pid = 1, list->bytes = all;
     return 0;
 }
 

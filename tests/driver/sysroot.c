@@ -1,15 +1,18 @@
 /* A stand-in for the kernel's files. With this preloaded, a path under /proc, /sys or /dev is
  * taken from the tree at STANDIN_ROOT wherever that tree has it. If the tree has a folder
- * `affinity`, it also stands in for the scheduler, on a node with more cores than this one. */
+ * `affinity`, it also stands in for the scheduler, on a node with more cores than this one.
+ * If it has a file `gvisor`, each process's `status` has only the lines that gVisor writes. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -22,12 +25,38 @@ static const char *overlay(const char *path) {
     return syscall(SYS_faccessat, AT_FDCWD, moved, F_OK) ? path : moved;
 }
 
+static int is_gvisors_status(const char *path) {
+    char marker[4096];
+    const char *root = getenv("STANDIN_ROOT");
+    if (!root || fnmatch("/proc/*/status", path, 0)) return 0;
+    snprintf(marker, sizeof marker, "%s/gvisor", root);
+    return !syscall(SYS_faccessat, AT_FDCWD, marker, F_OK);
+}
+
+/* The lines are those of statusFD.Generate, in gVisor's pkg/sentry/fsimpl/proc/task_files.go. */
+static int as_gvisor_has_it(int real) {
+    static const char kept[] = " Name State Tgid Pid PPid TracerPid Uid Gid FDSize Groups VmSize VmRSS VmData"
+        " Threads CapInh CapPrm CapEff CapBnd CapAmb Seccomp Mems_allowed Mems_allowed_list"
+        " voluntary_ctxt_switches nonvoluntary_ctxt_switches ";
+    if (real < 0) return real;
+    FILE *file = fdopen(real, "r");
+    int copy = memfd_create("status", MFD_CLOEXEC);
+    for (char line[4096], name[64]; fgets(line, sizeof line, file);) {
+        snprintf(name, sizeof name, " %.*s ", (int)strcspn(line, ":"), line);
+        if (strstr(kept, name)) dprintf(copy, "%s", line);
+    }
+    fclose(file);
+    lseek(copy, 0, SEEK_SET);
+    return copy;
+}
+
 #define OPEN(name) int name(const char *path, int flags, ...) { \
     va_list rest; \
     va_start(rest, flags); \
     int mode = va_arg(rest, int); \
     va_end(rest); \
-    return syscall(SYS_openat, AT_FDCWD, overlay(path), flags, mode); \
+    int opened = syscall(SYS_openat, AT_FDCWD, overlay(path), flags, mode); \
+    return is_gvisors_status(path) ? as_gvisor_has_it(opened) : opened; \
 }
 OPEN(open)
 OPEN(open64)

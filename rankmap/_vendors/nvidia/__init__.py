@@ -209,7 +209,11 @@ class Nvidia(Vendor):
             return None
 
     def holders(self, gpu: Gpu) -> dict[int, int | None] | None:
-        return self._nvml.holders(gpu)
+        """Under gVisor all of the sandbox's bytes are pid 1's, though that may be a mere shell."""
+        holders = self._nvml.holders(gpu)
+        if holders and 1 in holders and "/libcuda.so" not in (files.read("/proc/1/maps") or ""):
+            return None
+        return holders
 
     def process_name(self, pid: int) -> str:
         return nvml.process_name(pid)
