@@ -181,6 +181,28 @@ def repeat_budget(machines):
         yield ours <= 10 * bare, f"repeat budget on 2 ranks, {name} / {loop}: {ours / bare:.2f}"
 
 
+def large_groups(machines):
+    code = """
+        from statistics import median
+        from tests.crowds import CALLS, Crowd
+        def run(ranks):
+            crowd = Crowd(ranks)
+            return [crowd.meet()[0], *(crowd.call(call)[0] for call in CALLS.values())]
+        rounds = [[*run(1638), *run(16384)] for _ in range(16)][1:]
+        times, names = list(map(median, zip(*rounds))), ["the first meeting", *CALLS]
+        report(list(zip(names, times, times[len(names) :])))
+    """
+    for name, small, large in machines.timed().python(code):
+        whose = f"{name} on a store, 16,384 ranks ({large:.2f} s) / 1,638 ({small:.3f} s)"
+        yield large <= 12 * small, f"{whose}: {large / small:.1f}"
+
+
+def polling(machines):
+    counts = machines.timed().python("from tests.crowds import polls; report(polls(10))")
+    figures = "; ".join(f"{wait} {count}" for wait, count in counts.items())
+    yield max(counts.values()) <= 10, f"a waiting rank's most requests in a second: {figures}"
+
+
 def traffic(machines):
     sizes = [bytes_for_a_budget(machines.stand_in(), nodes) for nodes in (1, 2, 4)]
     yield len(set(sizes)) == 1, f"bytes passed to MPI on 1, 2 and 4 nodes: {sizes}"
@@ -461,6 +483,8 @@ def main():
         measure.__name__: measure
         for measure in (
             *measures,
+            large_groups,
+            polling,
             asking_again,
             ensemble,
             autobatch,

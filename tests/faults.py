@@ -11,7 +11,8 @@ import rankmap
 PACKAGE = os.path.dirname(rankmap.__file__)
 # These stand for the transport, and no job outlives a fault there. Signals don't spare them.
 VOTES = {
-    f"{PACKAGE}/_job/{name}.py" for name in ("teams", "team", "vote", "mpi", "store", "signals")
+    f"{PACKAGE}/_job/{name}.py"
+    for name in ("teams", "team", "vote", "mpi", "store", "store_server", "store_steps", "signals")
 }
 
 

@@ -1,11 +1,9 @@
 """The vote over torch.distributed's key-value store.
 
 The store is there before any process group, and behind every one, whatever its backend. Using it
-opens no context, and never meets the user's collectives. In each step every rank posts its part,
-and the last to do so works out every rank's answer.
+opens no context, and never meets the user's collectives.
 """
 
-import io
 import math
 import os
 import pickle
@@ -13,7 +11,6 @@ import sys
 import threading
 import time
 from array import array
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -26,29 +23,32 @@ from rankmap._core import files
 from rankmap._core.errors import LauncherError, RankFailedError
 from rankmap._core.records import Launch
 from rankmap._core.text import host_name, node_name
-from rankmap._job import vote
+from rankmap._job import store_steps, vote
 from rankmap._job.job import Job, has_meeting_place
 from rankmap._job.launchers import World
+from rankmap._job.store_server import StoreServer, tcp_store_under
+from rankmap._job.store_steps import NOTHING, peek
 from rankmap._job.team import Message, Team, Transport, Wait
 
-Part = tuple[list[int], str, Message | None]  # a rank's ballot, its node and its message
-Answer = tuple[list[int], list[bytes]]  # the vote's outcome, and what the message brings
-
-_NOTHING = b"-"
 _LONGEST_WAIT = 1800.0  # torch's own default. A store can't tell that another node's rank has died
 
 
-def _peek(store: Any, key: str) -> bytes:
-    """A value, or _NOTHING. Unlike `get` this never blocks, and takes one round trip."""
-    return bytes(store.compare_set(key, _NOTHING, _NOTHING))
+class Stores:
+    """What a process keeps of its stores. A later group may have the same one."""
+
+    def __init__(self) -> None:
+        self.old_words: set[bytes] = set()  # the news that has been heard
+        self._servers: dict[tuple[str, int] | None, StoreServer] = {}
+
+    def server_of(self, store: Any) -> StoreServer:
+        tcp_store = tcp_store_under(store)
+        address = None if tcp_store is None else (tcp_store.host, tcp_store.port)
+        return self._servers.setdefault(address, StoreServer(address))
 
 
 class StoreTransport(Transport):
-    def __init__(
-        self, store: Any, rank: int, size: int, spans_world: bool, old_words: set[bytes]
-    ) -> None:
-        """`old_words` has the news that was heard before. A later group may have the same store."""
-        self._old_words = old_words
+    def __init__(self, store: Any, rank: int, size: int, spans_world: bool, stores: Stores) -> None:
+        self._old_words, self._server = stores.old_words, stores.server_of(store)
         self.rank, self.size, self.spans_world = rank, size, spans_world
         self.longest_wait = max(_LONGEST_WAIT, store.timeout.total_seconds())
         self._prefixed = sys.modules["torch.distributed"].PrefixStore
@@ -58,7 +58,8 @@ class StoreTransport(Transport):
         self._node = f"{node_name()} {boot}"  # separate hosts may all be "localhost"
         self._neighbours: dict[int, psutil.Process] = {}
         self._steps = self._calls = 0
-        self._delivery: list[bytes] = []
+        self._has_met = False
+        self._given = store
 
     def fresh_store(self) -> Any:
         """Keys that are the same on every rank, and that nothing has used. Only after `enter`."""
@@ -67,13 +68,18 @@ class StoreTransport(Transport):
     def enter(self, wait: Wait) -> World | None:
         if self._store is not None:
             return None
-        self._store = self._prefixed(self._agree_on_a_name(wait), self._lobby)
+        with self._server.blamed(self.spans_world):
+            self._server.announce(self._given, self._world_rank())
+            self._store = self._prefixed(self._agree_on_a_name(wait), self._lobby)
         space = ""
         with suppress(OSError):
             space = os.readlink("/proc/self/ns/pid")
         me = Message("node", pickle.dumps((self.rank, os.getpid(), space)))
         self.vote(array("q", [0]), me, wait)
-        here = [pickle.loads(each) for each in self._delivery]
+        self._has_met = True
+        with self._server.blamed(self.spans_world):
+            self._server.learn(self._given, self.spans_world)
+        here = [pickle.loads(each) for each in self.deliver(me, 0, wait)]
         for rank, pid, their_space in here:
             if space and their_space == space:
                 with suppress(psutil.Error):
@@ -84,88 +90,100 @@ class StoreTransport(Transport):
         seen = Launch(place, len(here), True, self.size, "torch.distributed")
         return World(self.size, self.rank, False, seen)
 
+    def _world_rank(self) -> int:
+        return self.rank if self.spans_world else int(sys.modules["torch.distributed"].get_rank())
+
     def _agree_on_a_name(self, wait: Wait) -> str:
         """A store outlives process groups, and under torchrun restarts too.
 
-        So rank 0 names new keys, in reply to greetings that can't be left over from earlier.
+        So rank 0 names new keys, in an invitation that says how many knocks it has heard. One that
+        counts a rank's own knock was written after it, and so can't be left over from earlier.
         """
-        lobby, name = self._lobby, os.urandom(8).hex()
-        if self.rank:
-            lobby.set(f"greeting/{self.rank}", name)
-            wait(lambda: lobby.check([f"reply/{name}"]))
-            agreed: str = lobby.get(f"reply/{name}").decode()
-            lobby.set(f"{agreed}/joined/{self.rank}", "yes")
-            return agreed
-        missing = set(range(1, self.size))
+        return self._join(wait) if self.rank else self._invite(wait)
+
+    def _join(self, wait: Wait) -> str:
+        own_knock, name = int(self._lobby.add("knocks", 1)), ""
+
+        def is_invited() -> bool:
+            nonlocal name
+            name, _, heard = peek(self._lobby, "invitation").decode().partition(" ")
+            return int(heard or 0) >= own_knock
+
+        wait(is_invited)
+        self._lobby.add(f"{name}/joined", 1)
+        self._lobby.add("knocks", 1)  # so that rank 0 has only one key to poll
+        return name
+
+    def _invite(self, wait: Wait) -> str:
+        name, heard, joined = os.urandom(8).hex(), 0, 0
 
         def all_have_joined() -> bool:
-            for rank in list(missing):
-                greeting = _peek(lobby, f"greeting/{rank}")
-                if lobby.check([f"{name}/joined/{rank}"]):
-                    missing.remove(rank)
-                elif greeting != _NOTHING:
-                    lobby.set(f"reply/{greeting.decode()}", name)
-            return not missing
+            nonlocal heard, joined
+            if (knocks := self._lobby.add("knocks", 0)) > heard:
+                heard = knocks
+                self._lobby.set("invitation", f"{name} {heard}")
+                joined = self._lobby.add(f"{name}/joined", 0)
+            return joined >= self.size - 1
 
         wait(all_have_joined)
         return name
 
     def vote(self, ballot: "array[int]", message: Message | None, wait: Wait) -> Sequence[int]:
         """Post this rank's part. The last rank to do so answers all, and the others wait for it."""
-        store, key = self._store, f"answer/{self.rank}"
         self._steps += 1
-        label = b"%d:" % self._steps
-        store.append("parts", pickle.dumps((self.rank, (list(ballot), self._node, message))))
-        if store.add("posted", 1) == self._steps * self.size:
-            posted = io.BytesIO(_peek(store, "parts"))
-            parts = dict(pickle.load(posted) for _ in range(self.size))
-            in_order = [parts[rank] for rank in sorted(parts)]
-            replies = [label + pickle.dumps(answer) for answer in _answers(in_order)]
-            # Apart, since the server begins a multi_set anew as each piece of it arrives. That
-            # would wipe the next part of a rank that already has its answer.
-            store.set("parts", b"")
-            store.multi_set([f"answer/{rank}" for rank in sorted(parts)], replies)
-            reply = replies[self.rank]
-        else:
-            reply = b""
+        outcome: Sequence[int] = []
 
-            def has_come() -> bool:
-                nonlocal reply
-                reply = _peek(store, key)
-                return reply.startswith(label)
+        def has_come() -> bool:
+            nonlocal outcome
+            outcome = store_steps.outcome(self._store, self._steps)
+            return bool(outcome)
 
+        with self._server.blamed(self.spans_world):
+            store_steps.post(self._store, self.rank, self._node, ballot, message)
+            if self._store.add("posted", 1) == self._steps * self.size:
+                return store_steps.conclude(self._store, self._steps, self.size)
             wait(has_come)
-        outcome, self._delivery = pickle.loads(reply[len(label) :])
-        return list(outcome)
+        return outcome
 
     def deliver(self, message: Message, width: int, wait: Wait) -> list[bytes]:
-        return self._delivery
+        with self._server.blamed(self.spans_world):
+            return store_steps.collect(self._store, self.rank, self._node, message)
 
     def leave(self) -> None:
-        """Rank 0 may be serving the store, so it stays until the others have read their answers."""
+        """A rank that may be serving the store stays until the others have read their answers."""
         self._calls += 1
-        deadline = time.monotonic() + vote.GRACE_SECONDS
-        with suppress(RuntimeError):  # it may stop serving as soon as it has this rank's word
+        everyone = self._calls * self.size
+        # The server may stop as soon as it has this rank's word.
+        with suppress(RuntimeError, vote.GaveUpError):
             left = self._store.add("left", 1)
-            while self.rank == 0 and left < self._calls * self.size and time.monotonic() < deadline:
-                left = self._store.add("left", 0)
+            if left < everyone and (self.rank == 0 or self._server.is_here):
+                policy = vote.WaitPolicy("", self.rank, lambda: "", vote.GRACE_SECONDS, True)
+                policy.wait(lambda: self._store.add("left", 0) >= everyone)
 
     def give_up(self, news: str) -> None:
         word = pickle.dumps((time.time(), news))
         self._old_words.add(word)
-        store = self._lobby if self._store is None else self._store
         with suppress(RuntimeError):  # the store may be what failed
-            store.set("gone", word)
-            _peek(store, "gone")  # it has arrived once this returns
+            # Until this rank has met the others, it can't tell whether they have.
+            for store in (None if self._has_met else self._lobby, self._store):
+                if store is not None:
+                    store.set("gone", word)
+                    peek(store, "gone")  # it has arrived once this returns
+            self._let_the_others_hear()
+
+    def _let_the_others_hear(self) -> None:
+        """This rank is about to raise. If its store ended with it, the news would be lost."""
+        if self._server.is_here:
+            time.sleep(3 * vote.STORE_PAUSE)
 
     def who_left(self) -> str:
-        for store in (self._lobby, self._store):
-            word = _NOTHING if store is None else _peek(store, "gone")
-            if word != _NOTHING and word not in self._old_words:
-                self._old_words.add(word)
-                when, news = pickle.loads(word)
-                if when > psutil.Process().create_time():  # else it is from before a restart
-                    return str(news)
+        word = peek(self._store if self._has_met else self._lobby, "gone")
+        if word != NOTHING and word not in self._old_words:
+            self._old_words.add(word)
+            when, news = pickle.loads(word)
+            if when > psutil.Process().create_time():  # else it is from before a restart
+                self._let_the_others_hear()
+                return str(news)
         for rank, process in self._neighbours.items():
             with suppress(psutil.NoSuchProcess):
                 if process.status() != psutil.STATUS_ZOMBIE:
@@ -174,30 +192,6 @@ class StoreTransport(Transport):
             self.give_up(news)
             return news
         return ""
-
-
-def _answers(parts: Sequence[Part]) -> list[Answer]:
-    """Work out a whole step from every rank's part in it."""
-    ballots, nodes, messages = zip(*parts, strict=True)
-    outcome = list(map(min, zip(*ballots, strict=True)))
-    if None in messages or len({message.pattern for message in messages}) > 1:
-        return [(outcome, [])] * len(parts)
-    pattern, root = messages[0].pattern, messages[0].root
-    data = [message.data for message in messages]
-    if pattern == "node":
-        by_node = defaultdict(list)
-        for node, each in zip(nodes, data, strict=True):
-            by_node[node].append(each)
-        return [(outcome, by_node[node]) for node in nodes]
-    if pattern == "gather":
-        return [(outcome, [] if rank else data) for rank in range(len(parts))]
-    if pattern == "broadcast":
-        return [(outcome, [data[root]])] * len(parts)
-    # Ranks in different calls may send different lengths. Their vote fails, so nothing is read.
-    columns = list(zip(*(array("q", each) for each in data), strict=False))
-    operations = (min, sum) if pattern == "reduce" else (min,)
-    reduced = [array("q", map(each, columns)).tobytes() for each in operations]
-    return [(outcome, reduced)] * len(parts)
 
 
 class JobTeam(vote.VotingTeam):
@@ -214,7 +208,7 @@ class StoreTeams:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._of_groups: WeakKeyDictionary[Any, Team] = WeakKeyDictionary()
-        self._old_words: set[bytes] = set()
+        self._stores = Stores()
 
     def team_of(self, group: Any, dist: Any) -> Team:
         if group not in self._of_groups:
@@ -226,7 +220,7 @@ class StoreTeams:
                     "didn't make.\nPass group.WORLD, or a group from new_group."
                 ) from None
             is_world = dist.get_process_group_ranks(group) == list(range(dist.get_world_size()))
-            transport = StoreTransport(store, group.rank(), group.size(), is_world, self._old_words)
+            transport = StoreTransport(store, group.rank(), group.size(), is_world, self._stores)
             self._of_groups[group] = vote.VotingTeam(transport, self._job.learn)
         return self._of_groups[group]
 
@@ -243,7 +237,7 @@ class StoreTeams:
                 "don't say where they meet.\nPass comm=MPI.COMM_WORLD, or start the job with "
                 "torchrun."
             )
-        return JobTeam(StoreTransport(store, rank, size, True, self._old_words), self._job)
+        return JobTeam(StoreTransport(store, rank, size, True, self._stores), self._job)
 
     def _rendezvous(self, dist: Any, call: str, seconds: float) -> tuple[Any, int, int]:
         """torch's own, which blocks where no launcher serves the store."""

@@ -27,8 +27,11 @@ from rankmap._job.team import Message, Pattern, Team, Transport
 TIMEOUT = "RANKMAP_TIMEOUT"
 WARNING_SECONDS = 60
 GRACE_SECONDS = 5  # how long a rank that has to leave waits to tell the others in good order
+# The longest pauses between looks. MPI's messages advance only while a rank looks, and a look costs
+# the others nothing. A look at torch's store is two requests, and one thread serves the whole job.
+_MPI_PAUSE, STORE_PAUSE = 0.01, 0.25
 _QUICK_LOOKS = 50
-_BUSY_SECONDS, _LOOKING_SECONDS = 0.002, 0.05
+_BUSY_SECONDS, _LOOKING_SECONDS, _EAGER_SECONDS = 0.002, 0.05, 1
 _CAUSE = (
     "Some rank has probably not made this call: it took another branch, is slow, or has ended. "
     "Every rank of comm must make each collective call"
@@ -55,14 +58,18 @@ def timeout() -> float:
 class WaitPolicy:
     """How one call waits for a step that needs the other ranks."""
 
-    def __init__(self, call: str, rank: int, who_left: Callable[[], str], limit: float) -> None:
+    def __init__(
+        self, call: str, rank: int, who_left: Callable[[], str], limit: float, asks_a_store: bool
+    ) -> None:
         self._call, self._rank, self._who_left = call, rank, who_left
         self.limit = limit
+        self._quick_looks = 0 if asks_a_store else _QUICK_LOOKS
+        self._longest_pause = STORE_PAUSE if asks_a_store else _MPI_PAUSE
         self._has_warned = False
 
     def wait(self, is_done: Callable[[], object]) -> None:
         """RankFailedError if another rank has left, and GaveUpError if this one should."""
-        for _ in range(_QUICK_LOOKS):
+        for _ in range(self._quick_looks):
             if is_done():
                 return
         start = time.monotonic()
@@ -71,7 +78,10 @@ class WaitPolicy:
             if waited < _BUSY_SECONDS:
                 os.sched_yield()
                 continue
-            time.sleep(min(waited / 10, 0.01))
+            if waited < _EAGER_SECONDS:
+                time.sleep(min(waited / 10, self._longest_pause))
+            else:
+                time.sleep(self._longest_pause)
             if waited > _LOOKING_SECONDS:
                 if (news := self._who_left()) and not is_done():
                     raise RankFailedError(news)
@@ -134,7 +144,8 @@ class VotingTeam(Team):
         except ValueError as error:
             self._wrong_setting = error
         self._has_ended, self._call_id = False, zlib.crc32(self._name.encode())
-        self._wait = WaitPolicy(self._name, self.rank, self._transport.who_left, limit).wait
+        who_left = self._transport.who_left
+        self._wait = WaitPolicy(self._name, self.rank, who_left, limit, not self.uses_mpi).wait
         if world := self._talk(self._transport.enter):
             self._learn(world)
 

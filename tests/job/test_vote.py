@@ -47,3 +47,16 @@ def test_answers_that_reach_torchs_store_in_pieces(cluster):
             report(sum(len(team.broadcast(bytes(300_000))) for _ in range(100)))
     """
     assert cluster.group_job(3, code) == [30_000_000] * 3
+
+
+@pytest.mark.torch
+def test_messages_above_the_8_mib_that_torchs_store_takes_at_once(cluster):
+    code = """
+        import random
+        from rankmap._placement.process import PROCESS
+        items = [random.Random(each).randbytes(9 * MIB) for each in range(2)]
+        with (team := PROCESS.teams.of(comm)).call("test"):
+            same = team.neighbours(items[rank]) == items, team.broadcast(items[rank], 1) == items[1]
+            report([*same, team.gather(items[rank]) == ([] if rank else items)])
+    """
+    assert cluster.group_job(2, code) == [[True] * 3] * 2
