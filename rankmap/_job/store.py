@@ -147,7 +147,7 @@ class StoreTransport(Transport):
 
     def deliver(self, message: Message, width: int, wait: Wait) -> list[bytes]:
         with self._server.blamed(self.spans_world):
-            return store_steps.collect(self._store, self.rank, self._node, message)
+            return store_steps.collect(self._store, self._steps, self.rank, self._node, message)
 
     def leave(self) -> None:
         """A rank that may be serving the store stays until the others have read their answers."""

@@ -30,63 +30,80 @@ def _pieces(data: bytes) -> list[bytes]:
     return [data[start : start + _PIECE] for start in range(0, len(data), _PIECE)]
 
 
-def post(store: Any, rank: int, node: str, ballot: Sequence[int], message: Message | None) -> None:
+def post(store: Any, rank: int, node: str, ballot: "array[int]", message: Message | None) -> None:
     """Add a rank's part. Other ranks' pieces may come between its own, so each has its number."""
-    part = tuple(ballot), node, None if message is None else tuple(message)
-    for piece in _pieces(pickle.dumps(part)):
+    pattern, data, root = message or ("", b"", 0)
+    for piece in _pieces(pickle.dumps((ballot.tobytes(), node, pattern, data, root))):
         store.append("parts", pickle.dumps((rank, piece)))
 
 
-def conclude(store: Any, step: int, size: int) -> Sequence[int]:
-    """Answer all the ranks, which have posted their parts, and return the vote's outcome."""
+def _take_parts(store: Any, size: int) -> list[bytes]:
     posted = peek(store, "parts")
     store.set("parts", b"")
     stream, parts = io.BytesIO(posted), [b""] * size
     while stream.tell() < len(posted):
         rank, piece = pickle.load(stream)
         parts[rank] += piece
-    ballots, nodes, messages = zip(*map(pickle.loads, parts), strict=True)
-    for key, delivery in _deliveries(nodes, messages):
-        first, *rest = _pieces(pickle.dumps(delivery))
-        store.set(key, first)
-        for piece in rest:
-            store.append(key, piece)
-    minima = list(map(min, zip(*ballots, strict=True)))
+    return parts
+
+
+def conclude(store: Any, step: int, size: int) -> Sequence[int]:
+    """Answer all the ranks, which have posted their parts, and return the vote's outcome."""
+    # A tuple kept for each rank would set off Python's collector, and double the time.
+    ballots, nodes, data, kinds = [], [], [], set()
+    for ballot, node, pattern, sent, root in map(pickle.loads, _take_parts(store, size)):
+        ballots.append(ballot)
+        nodes.append(node)
+        data.append(sent)
+        kinds.add((pattern, root))
+    if len(kinds) == 1:  # if not, some rank has failed or is in another call
+        for key, delivery in _deliveries(pattern, root, nodes, data):
+            first, *rest = _pieces(pickle.dumps((step, delivery)))
+            store.set(key, first)
+            for piece in rest:
+                store.append(key, piece)
+    minima = list(map(min, _columns(ballots)))
     store.set("outcome", pickle.dumps((step, minima)))
     return minima
 
 
-def outcome(store: Any, step: int) -> Sequence[int]:
-    """The vote's outcome, or nothing if some rank has yet to post its part."""
-    written = peek(store, "outcome")
+def _read(store: Any, key: str, step: int) -> list[Any]:
+    """Nothing, if the key wasn't written in that step."""
+    written = peek(store, key)
     if written == NOTHING:
         return []
-    concluded, minima = pickle.loads(written)
-    return list(minima) if concluded == step else []
+    its_step, items = pickle.loads(written)
+    return list(items) if its_step == step else []
 
 
-def collect(store: Any, rank: int, node: str, message: Message) -> list[bytes]:
+def outcome(store: Any, step: int) -> Sequence[int]:
+    """The vote's outcome, or nothing if some rank has yet to post its part."""
+    return _read(store, "outcome", step)
+
+
+def collect(store: Any, step: int, rank: int, node: str, message: Message) -> list[bytes]:
     """What a message brings a rank, once its vote has passed."""
     if message.pattern == "gather" and rank != 0:
         return []
-    key = _key_of(node) if message.pattern == "node" else "delivery"
-    return list(pickle.loads(peek(store, key)))
+    return _read(store, _key_of(node) if message.pattern == "node" else "delivery", step)
 
 
 def _key_of(node: str) -> str:
     return f"delivery/{node!a}"
 
 
-def _deliveries(nodes: Sequence[str], messages: Sequence[Any]) -> Iterator[tuple[str, list[bytes]]]:
+def _columns(rows: Sequence[bytes]) -> list[Sequence[int]]:
+    """Of rows of 64-bit numbers. Ranks in different calls may send different lengths."""
+    width = max(map(len, rows))
+    numbers = array("q", b"".join(row.ljust(width, b"\0") for row in rows))
+    count = width // numbers.itemsize
+    return [numbers[place::count] for place in range(count)]
+
+
+def _deliveries(
+    pattern: str, root: int, nodes: Sequence[str], data: list[bytes]
+) -> Iterator[tuple[str, list[bytes]]]:
     """Each key that ranks will collect from, with what it holds."""
-    # Ranks that have failed, or are in different calls, send what they like. Their vote fails, so
-    # nothing is collected.
-    if None in messages:
-        return
-    patterns, data, roots = zip(*messages, strict=True)
-    if len(set(patterns)) > 1:
-        return
-    pattern = patterns[0]
     if pattern == "node":
         by_node = defaultdict(list)
         for node, each in zip(nodes, data, strict=True):
@@ -94,10 +111,9 @@ def _deliveries(nodes: Sequence[str], messages: Sequence[Any]) -> Iterator[tuple
         for node, of_the_node in by_node.items():
             yield _key_of(node), of_the_node
     elif pattern == "gather":
-        yield "delivery", list(data)
+        yield "delivery", data
     elif pattern == "broadcast":
-        yield "delivery", [data[roots[0]]]
-    else:
-        columns = list(zip(*(array("q", each) for each in data), strict=False))
-        operations = (min, sum) if pattern == "reduce" else (min,)
+        yield "delivery", [data[root]]
+    elif pattern in ("minimum", "reduce"):
+        operations, columns = (min, sum) if pattern == "reduce" else (min,), _columns(data)
         yield "delivery", [array("q", map(each, columns)).tobytes() for each in operations]
