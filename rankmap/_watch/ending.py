@@ -4,8 +4,8 @@ import ctypes
 import os
 import signal
 import sys
-import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -13,7 +13,6 @@ from rankmap._core.processes import Family, Turn
 from rankmap._job.job import is_running
 
 _ONE_PIECE = 4000  # pipes and Open MPI pass on 4 KiB at a time
-_POLL_SECONDS = 0.5
 
 
 def die_within(seconds: float) -> None:
@@ -47,48 +46,28 @@ def running_mpi() -> Any:
     return mpi.COMM_WORLD if mpi and is_running(mpi) and mpi.COMM_WORLD.size > 1 else None
 
 
-class Alarm:
-    """Word of a failure through torch's store, since srun or another node's torchrun may wait."""
-
-    def __init__(self) -> None:
-        self._key = f"rankmap/failed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
-        self._is_over = threading.Event()
-        self._listener = threading.Thread(target=self._listen, daemon=True, name="rankmap watch")
-        self._listener.start()
-
-    def _listen(self) -> None:
-        with suppress(Exception):  # the rank that served the store has finished
-            # On the program's own connection, a call that waits would hold ours up.
-            store = self._store.clone() if hasattr(self._store, "clone") else self._store
-            while not self._is_over.wait(_POLL_SECONDS):
-                if store.check([self._key]) and not self._is_over.wait(0.2):
-                    die_within(2)
-                    flush()
-                    _leave(1)
-
-    def stop(self) -> None:
-        self._is_over.set()
-        self._listener.join(0.1)  # a thread that is inside torch at exit aborts the process
-
-    def ring(self) -> None:
-        with suppress(Exception):
-            self._store.set(self._key, "1")
-        time.sleep(2.5 * _POLL_SECONDS)  # this rank may be the one that serves the store
+def status_for(error: BaseException) -> int:
+    """The exit status that an error stands for, which is 0 for a clean exit."""
+    if isinstance(error, GeneratorExit):
+        return 0
+    if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
+        return (error.code % 256 or 1) if error.code else 0
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
-def end_the_job(status: int, alarm: Alarm | None, world: Any) -> NoReturn:
+def end_the_job(status: int, ring: Callable[[], None] | None, world: Any) -> NoReturn:
+    """Abort MPI's world if there is one, or else `ring` the alarm for torch's other ranks."""
     try:
         if world:
             time.sleep(0.5)  # an abort drops the output that is on its way, the others' too
             world.Abort(status)
-        elif alarm:
-            alarm.ring()
+        elif ring:
+            ring()
     finally:
-        _leave(status)
+        leave(status)
 
 
-def _leave(status: int) -> NoReturn:
+def leave(status: int) -> NoReturn:
     """A rank's workers would outlive it, and keep the job's streams open."""
     try:
         for pid in Family(os.getpid()).members() - {os.getpid()}:

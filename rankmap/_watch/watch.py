@@ -17,7 +17,8 @@ from rankmap._job.job import is_running, torchs_size
 from rankmap._job.teams import Comm
 from rankmap._node import cgroups
 from rankmap._placement.process import PROCESS, State
-from rankmap._watch import ending, failure, logfile, place, sampler
+from rankmap._watch import ending, failure, logfile, place, sampler, uncaught
+from rankmap._watch.alarm import Alarm
 from rankmap._watch.place import Place
 
 _T = TypeVar("_T")
@@ -34,7 +35,7 @@ def watch(
 
     Args:
         comm: An mpi4py communicator or a torch process group. With None, or in a job of one rank,
-            the error is reported and raised again.
+            the error is reported and raised again. If nothing catches it, a running MPI job ends.
         log: A folder in which to log this rank's memory, for `rankmap report`.
 
     Returns:
@@ -57,7 +58,7 @@ class _Watch:
         self._uses_torch = team.has_comm and not team.uses_mpi
         self._folder = folder
         self._log: Log | None = None
-        self._alarm: ending.Alarm | None = None
+        self._alarm: Alarm | None = None
 
     def __enter__(self) -> None:
         self._pid, self._state = os.getpid(), PROCESS.state()
@@ -65,7 +66,7 @@ class _Watch:
         if self._folder is not None:
             self._log = Log(self._folder, self._place, self._state)
         if self._uses_torch and torchs_size() > 1:
-            self._alarm = ending.Alarm()
+            self._alarm = Alarm()
         self._state.listeners.append(self._follow)
 
     def _follow(self, mine: Assignment) -> None:
@@ -81,7 +82,7 @@ class _Watch:
             return
         if self._alarm:
             self._alarm.stop()
-        if error is None or not (status := _status_for(error)):
+        if error is None or not (status := ending.status_for(error)):
             if self._log:
                 self._log.close({"status": 0})
             return
@@ -90,6 +91,8 @@ class _Watch:
             with suppress(Exception):  # nothing may take the place of the program's own error
                 sys.stderr.write(self._report(error, status, ""))
                 sys.stderr.flush()
+            if ending.running_mpi() and (followed := uncaught.follow(error)) is not error:
+                raise followed from error.__cause__
             return
         try:
             ending.die_within(4.5)
@@ -98,7 +101,7 @@ class _Watch:
                 time.sleep(2)  # the rank at fault has more to say, and ends this one
             ending.print_whole(self._report(error, status, " Ending the job."))
         finally:
-            ending.end_the_job(status, self._alarm, world)
+            ending.end_the_job(status, self._alarm.ring if self._alarm else None, world)
 
     def _world(self) -> Any:
         """The communicator to abort, if the job has other ranks."""
@@ -137,15 +140,6 @@ class _Watch:
         if was_reported or (isinstance(error, SystemExit) and not outcome):
             return f"{lines[0]}\n" if outcome else ""
         return "\n".join(lines) + "\n"
-
-
-def _status_for(error: BaseException) -> int:
-    """0 for a clean exit."""
-    if isinstance(error, GeneratorExit):
-        return 0
-    if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
-        return (error.code % 256 or 1) if error.code else 0
-    return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
 def _attempt(function: Callable[[], _T], seconds: float) -> _T | None:
