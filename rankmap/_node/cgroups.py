@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
 from rankmap._core.files import Mount
 from rankmap._core.records import MOST_BYTES, Reading
+from rankmap._node.slurm import is_jobs_cgroup
 
 # Past memory.high the kernel slows a process almost to a stop, so that is a limit too.
 _LIMITS = {1: ("limit_in_bytes",), 2: ("max", "high")}
@@ -32,9 +34,10 @@ def read(skipped: list[str]) -> list[Reading]:
     return [_room(each, limit) for each in _own() if (limit := _limit(each, skipped)) < MOST_BYTES]
 
 
-def is_in_slurms_group(job: str) -> bool:
+def is_in_slurms_group(env: Mapping[str, str]) -> bool:
     """Whether Slurm's own group for the job shows a limit."""
-    return any(f"job_{job}" in g.name.split("/") and _limit(g, []) < MOST_BYTES for g in _own())
+    limited = (group for group in _own() if _limit(group, []) < MOST_BYTES)
+    return any(is_jobs_cgroup(name, env) for group in limited for name in group.name.split("/"))
 
 
 def usage() -> int | None:

@@ -10,7 +10,7 @@ from rankmap._core.errors import BindError
 from rankmap._core.records import Core, Cores, Launch, Topology
 from rankmap._core.text import ranges
 from rankmap._node import cgroups
-from rankmap._node.slurm import slurm_cpus
+from rankmap._node.slurm import is_jobs_cgroup, slurm_cpus
 
 _CPUS = "/sys/devices/system/cpu"
 NUMA_NODES = "/sys/devices/system/node"
@@ -79,7 +79,8 @@ def _cpusets(online: frozenset[int], launch: Launch | None) -> Topology:
     name = os.path.basename(setter)
     if re.match(r"task[_-]?[0-9]", name):
         return Topology(cpuset=mine, job_cpuset=wider)
-    may_be_own = len(mine) * ranks <= len(wider) and not re.search("job|step", name)
+    is_the_jobs = re.search("job|step", name) or is_jobs_cgroup(name, os.environ)
+    may_be_own = len(mine) * ranks <= len(wider) and not is_the_jobs
     if may_be_own and not _holds_the_launcher(setter, launch):
         return Topology(cpuset=mine, job_cpuset=wider, may_be_shared=True)
     return Topology(cpuset=mine)

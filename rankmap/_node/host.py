@@ -82,7 +82,7 @@ def _gpu_nodes() -> frozenset[int]:
 def _granted(groups: list[Reading], skipped: list[str]) -> list[Reading]:
     """Slurm's grant, less what this process holds. Any other cgroup may be one rank's alone."""
     env: Mapping[str, str] = os.environ
-    if groups and (job := env.get("SLURM_JOB_ID")) and cgroups.is_in_slurms_group(job):
+    if groups and (job := env.get("SLURM_JOB_ID")) and cgroups.is_in_slurms_group(env):
         env = {"SLURM_JOB_ID": job}  # that shows the job's grant, but perhaps not this step's
     rss_limit = resource.getrlimit(resource.RLIMIT_RSS)[1]
     grant, unread = slurm_grant(env, rss_limit if rss_limit > 0 else None)

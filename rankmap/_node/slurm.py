@@ -9,6 +9,7 @@ from rankmap._core.text import setting
 
 _SIZE = re.compile(r"([0-9]{1,12})([KMGT]?)B?", re.I | re.ASCII)  # Slurm itself writes plain MiB
 _RUN = r"([0-9]{1,9})(?:\(x[0-9]{1,9}\))?"
+_SLUID = re.compile(r"s[0-9A-HJKMNP-TV-Z]{13}")  # a job's unique id, in Crockford's base 32
 
 
 class Grant(NamedTuple):
@@ -37,6 +38,13 @@ def slurm_grant(env: Mapping[str, str], rss_limit: int | None) -> tuple[Grant | 
             times = f" x {number}" if number > 1 else ""
             grants.append(Grant(nbytes * number, f"Slurm's grant ({name}={size[0]}{times})"))
     return min(grants, default=None), skipped
+
+
+def is_jobs_cgroup(name: str, env: Mapping[str, str]) -> bool:
+    """Whether Slurm gives this job's cgroup that name. From 26.05 it is the SLUID by default."""
+    if _SLUID.fullmatch(name):
+        return env.get("SLURM_JOB_SLUID", name) == name
+    return name == f"job_{env.get('SLURM_JOB_ID')}"
 
 
 def slurm_cpus(env: Mapping[str, str]) -> int | None:

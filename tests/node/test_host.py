@@ -178,6 +178,20 @@ def test_a_cgroup_that_shows_the_grant_takes_its_place(cluster, member, limit, g
     assert int(cluster.python(FREE, SLURM_MEM_PER_NODE="4000", SLURM_JOB_ID="7")) == gib
 
 
+@pytest.mark.parametrize(
+    ("env", "gib"),
+    [
+        ({}, 7),
+        ({"SLURM_JOB_SLUID": "sEKNKTV3WPV500"}, 7),
+        ({"SLURM_JOB_SLUID": "sEKNKTV3WPV600"}, 3),
+    ],
+)
+def test_a_jobs_cgroup_may_be_named_by_its_sluid(cluster, env, gib):
+    job = "system.slice/slurmstepd.scope/sEKNKTV3WPV500"
+    cluster.files(cgroup_files(2, f"{job}/step_0/user/task_0", {job: (8, 1)}))
+    assert int(cluster.python(FREE, SLURM_MEM_PER_NODE="4000", SLURM_JOB_ID="7", **env)) == gib
+
+
 def test_the_grant_of_a_step_shows_only_in_its_rss_limit(cluster):
     code = f"import resource; resource.setrlimit(resource.RLIMIT_RSS, (GIB, 3 * GIB)); {FREE}"
     assert int(cluster.python(code, SLURM_MEM_PER_NODE="64000", SLURM_JOB_ID="7")) == 2

@@ -110,6 +110,7 @@ def test_execs_variables_never_override_the_users(cluster, options, env, expecte
     [
         ({"job_7": [0, 1, 2, 3], "job_7/task_1": [0, 1, 2, 3]}, [2, 3], False),
         ({"job_7": range(8), "job_7/task_1": [4]}, [4], True),
+        ({"sEKNKTV3WPV500": range(4), "sEKNKTV3WPV500/task_1": range(4)}, [2, 3], False),
         ({"pod": range(8), "pod/container": [0, 1, 2, 3]}, [0, 1, 2, 3], True),
         ({"pod": range(8), "pod/container": range(6)}, [4, 5], False),
     ],
