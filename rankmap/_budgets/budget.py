@@ -29,7 +29,7 @@ class Memory:
 
     Attributes:
         total: The bytes that it has.
-        free: The bytes that no process holds.
+        free: The bytes that no process holds and that the driver can hand out.
         used: The bytes that processes hold. The driver may keep some that are neither.
         cached: The bytes that this process's frameworks hold unused. They are not part of `free`.
         source: Where the figures came from.
@@ -48,7 +48,8 @@ class Memory:
 def memory(device: Device | None = None) -> Memory:
     """Return the memory of a device, without opening a context or sending a message.
 
-    For the CPU and for a unified GPU it is the host's, under the tightest limit.
+    For the CPU and for a unified GPU it is the host's. Where a cgroup or another limit leaves less
+    free, the figures are that limit's.
 
     Args:
         device: The device to ask about. The default is this rank's.

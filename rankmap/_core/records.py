@@ -7,6 +7,7 @@ MIB = 1 << 20
 MOST_BYTES = 1 << 60  # a limit of this or more is no limit
 # An estimate of a context, above the 107 to 555 MiB that public reports give.
 CONTEXT = 640 * MIB
+EAGER_MODULES = 384 * MIB  # more, where CUDA loads every kernel at once. torch's take 362 MiB
 # Not all free bytes can be allocated: public logs show gaps of up to 33 MiB, and torch's expandable
 # segments round up by as much as 20. No context is as small as this.
 MARGIN = 64 * MIB
@@ -136,6 +137,22 @@ class Reading(NamedTuple):
         used = min(used, total)
         return cls(key, total, total - used, used, source, kind)
 
+    @classmethod
+    def from_free(cls, key: str, total: int, free: int, used: int | None, source: str) -> "Reading":
+        """A driver's figures, made to fit in its total. With no `used`, all else is used.
+
+        They are unsigned, so one that falls below 0 comes out as almost 2**64, as HAMi's do. Then
+        the driver's count is broken, and it grants nothing.
+        """
+        if free >= MOST_BYTES:
+            return cls(key, total, 0, total, source)
+        used = max(0, total - free) if used is None else min(used, total)
+        return cls(key, total, min(free, total - used), used, source)
+
+    def withholding(self, nbytes: int) -> "Reading":
+        """The same, less bytes that no process holds but that the driver won't hand out."""
+        return self._replace(free=max(0, self.free - nbytes))
+
     def fuller_by(self, nbytes: int) -> "Reading":
         """The same, with that many of its free bytes used, or all of them if it has fewer."""
         nbytes = min(nbytes, self.free)
@@ -153,6 +170,17 @@ class Host(NamedTuple):
 
     readings: Sequence[Reading]
     skipped: Sequence[str] = ()  # the limits that couldn't be read, and why
+
+
+class Shards(NamedTuple):
+    """Slurm has granted `own` of a GPU's `total`. Where those are unknown, `doubt` says why."""
+
+    own: int = 0
+    total: int = 0
+    doubt: str = ""
+
+    def part_of(self, nbytes: int) -> int:
+        return nbytes * self.own // self.total
 
 
 class GpuStatus(NamedTuple):

@@ -14,9 +14,9 @@ from rankmap._core.records import CONTEXT, MARGIN, PAGE, Gpu, Kind
 BIND, WRAPPER, MODEL = "bind", "exec", "model"
 
 
-def context_charge(has_context: bool) -> int:
+def context_charge(has_context: bool, estimate: int = CONTEXT) -> int:
     """What a rank takes from a GPU besides its arrays."""
-    return MARGIN if has_context else CONTEXT
+    return MARGIN if has_context else estimate
 
 
 def whole_pages(nbytes: int) -> int:

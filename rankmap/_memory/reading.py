@@ -60,6 +60,9 @@ def give_back_caches(caller: Caller, gpus: Sequence[Gpu | None]) -> None:
     for gpu in gpus:
         for framework, ordinal in _frameworks.allocators_on(caller.machine, gpu):
             framework.give_back(ordinal)
+        if gpu and caller.machine.has_sharing_daemon():
+            # The first such question may open a context in a child, which must be gone by then too.
+            caller.machine.room_in_context(gpu)
     caller.team.barrier()
 
 
@@ -112,8 +115,8 @@ class _View:
             held=self._members.holding(beside).get(self._members.own, 0),
             unseen=unseen.bound(self.caller, gpu, now),
             cached=_frameworks.own_room(machine, gpu, now.capacity),
-            context=context_charge(has_context),
-            overhead=_frameworks.headroom(machine, gpu),
+            context=context_charge(has_context, machine.context_estimate(gpu)),
+            overhead=_frameworks.headroom(machine, gpu) + unseen.uncounted(self.caller, gpu, now),
         )
         caps = list(self._frameworks_caps(gpu, now.capacity))
         rooms = [pool.free - own.cached for pool, _ in caps if pool.kind == "allocator"]
@@ -163,8 +166,10 @@ class _View:
         for each in now.readings:
             usable = each.free + each.used
             pool = Pool(each.key, "device", each.kind, "gpu", each.free, usable, each.spans)
+            pool = pool._replace(is_the_jobs=each.kind == "cgroup")
             draw = own._replace(label=f"GPU {gpu.number} ({each.source})", ways=ways)
             yield pool, draw._replace(held=own.held // ways, cached=own.cached // ways)
+        yield from self._shards(gpu, own, now)
         yield from self._daemons_caps(gpu, own, now)
         for pool, draw in self._host_pools(now.host) if now.host else ():
             held = draw.held + own.held
@@ -172,6 +177,19 @@ class _View:
                 pool,
                 own._replace(label=draw.label, held=held, overhead=own.overhead + draw.overhead),
             )
+
+    def _shards(self, gpu: Gpu, own: Entry, now: Snapshot) -> _Draws:
+        """The job's part of a GPU that Slurm deals out in shards. Only rankmap holds it to that."""
+        shards = self._machine.shards()
+        if shards and shards.doubt:
+            self.skipped.append(shards.doubt)
+        elif shards:
+            listed = self._members.holding(dict(now.looks[gpu.uuid].largest_first()))
+            held = max(sum(listed.values()), own.unseen * now.ways)
+            part = shards.part_of(now.capacity)
+            pool = Pool(f"shards of {gpu.uuid}", "device", "cap", "gpu", max(0, part - held), part)
+            label = f"{shards.own} of Slurm's {shards.total} shards"
+            yield pool._replace(is_the_jobs=True), own._replace(label=label)
 
     def _cap(self, name: str, gpu: Gpu, kind: Kind, room: int, limit: int) -> Pool:
         key = f"{name} of rank {self.caller.team.rank} on {gpu.uuid}"
@@ -184,7 +202,9 @@ class _View:
         room = machine.room_in_context(gpu)
         if room is not None and all(room + MARGIN < each.free for each in now.readings):
             pool = self._cap("room", gpu, "cap", room, room + own.held)
-            yield pool, own._replace(label=f"a cap that only {vendor.labels.runtime} shows")
+            # That room is what a context leaves, whether it is this process's or was a child's.
+            label = f"a cap that only {vendor.labels.runtime} shows"
+            yield pool, own._replace(label=label, context=MARGIN)
         if not machine.env.get(variable) or (ordinal := machine.ordinal(gpu)) is None:
             return
         cap, unread = vendor.read_cap(machine.env[variable], gpu, ordinal)

@@ -14,6 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rankmap import _vendors
 from rankmap._core.records import MIB, Gpu, Host, Reading
 from rankmap._node.machine import Machine, Occupancy
 
@@ -26,18 +27,12 @@ class Snapshot(NamedTuple):
     host: Host | None  # if it is unified
     looks: Mapping[str, Occupancy]  # by UUID, for it and for those that may share its memory
     ways: int  # the number of parts that it is made of, or 1
+    capacity: int  # the total as its runtime gives it, which may lack what the driver reserves
 
     @property
     def used(self) -> int:
         """In the pool that is most nearly the GPU's own."""
         return (self.host.readings if self.host else self.readings)[0].used
-
-    @property
-    def capacity(self) -> int:
-        """The total as the GPU's runtime gives it, which lacks what the driver reserves."""
-        if not self.readings and self.host:
-            return self.host.readings[0].total
-        return (self.readings[0].free + self.readings[0].used) * self.ways
 
     @property
     def listed(self) -> int:
@@ -81,16 +76,13 @@ def _is_listed_with_others(machine: Machine, gpu: Gpu) -> bool:
 
 
 def _look(machine: Machine, gpu: Gpu, others: Sequence[Gpu]) -> Snapshot:
-    looks = {each.uuid: _trusted(machine.occupancy(each)) for each in dict.fromkeys([*others, gpu])}
+    looks = {each.uuid: machine.occupancy(each) for each in dict.fromkeys([*others, gpu])}
     host = machine.host() if gpu.unified else None
-    return Snapshot(machine.device_readings(gpu), host, looks, len(machine.parts(gpu)) or 1)
-
-
-def _trusted(look: Occupancy) -> Occupancy:
-    """Where `free` may not show what processes hold, their bytes mustn't count as spent."""
-    if look.reading and look.reading.doubt:
-        return Occupancy(look.reading, dict.fromkeys(look.holders))
-    return look
+    readings, ways = machine.device_readings(gpu), len(machine.parts(gpu)) or 1
+    if host and not readings:
+        return Snapshot(readings, host, looks, ways, host.readings[0].total)
+    capacity = _vendors.of(gpu.kind).runtime_total(readings[0]) * ways
+    return Snapshot(readings, host, looks, ways, capacity)
 
 
 def _is_quiet(snapshots: Sequence[Snapshot]) -> bool:

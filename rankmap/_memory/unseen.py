@@ -8,7 +8,7 @@ what its frameworks say, or without any, the most that it has been promised.
 import os
 
 from rankmap import _frameworks
-from rankmap._core.records import CONTEXT, Gpu
+from rankmap._core.records import Gpu
 from rankmap._memory.caller import Caller, PastUse
 from rankmap._memory.snapshot import Snapshot
 
@@ -39,7 +39,17 @@ def bound(caller: Caller, gpu: Gpu, now: Snapshot) -> int:
     known = past.promised
     if allocators := _frameworks.allocators_on(caller.machine, gpu):
         known = sum(each.usage(ordinal).held for each, ordinal in allocators)
-    return min(used, max(used - past.before, known + CONTEXT)) // now.ways
+    known += caller.machine.context_estimate(gpu)
+    return min(used, max(used - past.before, known)) // now.ways
+
+
+def uncounted(caller: Caller, gpu: Gpu, now: Snapshot) -> int:
+    """What this process's frameworks hold, where not even `free` shows it, as under i915."""
+    look = now.looks[gpu.uuid]
+    if not (look.reading and look.reading.doubt) or os.getpid() in look.holders:
+        return 0
+    allocators = _frameworks.allocators_on(caller.machine, gpu)
+    return sum(each.usage(ordinal).held for each, ordinal in allocators) // now.ways
 
 
 def _note(caller: Caller, gpu: Gpu, used: int) -> None:

@@ -19,12 +19,13 @@ from rankmap._core.records import (
     Launch,
     Node,
     Reading,
+    Shards,
     Site,
     Topology,
     VisibleGpus,
 )
-from rankmap._node import cpus, host, pci
-from rankmap._vendors import Vendor
+from rankmap._node import cpus, dmem, host, pci, shards
+from rankmap._vendors import Vendor, joined
 
 _UNLISTED = 8 * MIB  # of each context, about 7 MiB are charged to no process
 
@@ -91,23 +92,32 @@ class Machine(ABC):
     def card_memory(self, gpu: Gpu) -> Reading | None:
         """The memory of the card that a GPU is a partition of, where that is a further limit."""
 
+    def limits(self, gpu: Gpu) -> list[Reading]:
+        """The cgroups' limits on the device memory of a GPU that has no `parts`."""
+        return []
+
     def device_readings(self, gpu: Gpu) -> list[Reading]:
         """Each pool of device memory that a GPU draws on. One that has `parts` draws on theirs."""
         if parts := self.parts(gpu):
             return [
                 reading._replace(source=f"{len(parts)} x {part.number}, {reading.source}")
                 for part in parts
-                if (reading := self.memory(part))
+                for reading in (self.memory(part), *self.limits(part))
+                if reading
             ]
         own = self.memory(gpu)
         if own:
             own = _vendors.of(gpu.kind).pool_of(self.node(), gpu, own)
-        return [reading for reading in (own, self.card_memory(gpu)) if reading]
+        return [reading for reading in (own, self.card_memory(gpu), *self.limits(gpu)) if reading]
 
     def tightest_memory(self, gpu: Gpu | None) -> Reading:
-        """A device's memory. For the CPU and for a unified GPU, the host's limits count too."""
+        """A device's memory, under its limits. The CPU and a unified GPU have the host's."""
         own = self.memory(gpu) if gpu else None
         if own and gpu and not gpu.unified:
+            if not (parts := self.parts(gpu)):
+                return min([own, *self.limits(gpu)], key=lambda reading: reading.free)
+            if any(map(self.limits, parts)):
+                return joined(gpu.uuid, list(map(self.tightest_memory, parts)), "under dmem.max")
             return own
         readings = list(self.host().readings)
         if own:
@@ -132,6 +142,9 @@ class Machine(ABC):
     def has_started(self, gpu: Gpu) -> bool:
         """Whether the GPU's runtime has started in this process, and so has read its masks."""
         return not self.simulated and _vendors.of(gpu.kind).has_started()
+
+    def context_estimate(self, gpu: Gpu) -> int:
+        return _vendors.of(gpu.kind).context_estimate(self.node(), self.env)
 
     def has_context(self, gpu: Gpu) -> bool:
         return not self.simulated and _vendors.of(gpu.kind).has_context(self.node(), gpu)
@@ -171,6 +184,10 @@ class Machine(ABC):
 
     def room_in_context(self, gpu: Gpu) -> int | None:
         """As `Vendor.room_in_context`."""
+        return None
+
+    def shards(self) -> Shards | None:
+        """Those of a GPU that Slurm has granted the job, if it has only some."""
         return None
 
     def cap(self, gpu: Gpu, more: int) -> Callable[[], None] | None:
@@ -233,6 +250,15 @@ class LiveMachine(Machine):
     def card_memory(self, gpu: Gpu) -> Reading | None:
         return _vendors.of(gpu.kind).card_memory(gpu)
 
+    def limits(self, gpu: Gpu) -> list[Reading]:
+        if gpu.unified or not (limits := list(dmem.limits(gpu))):
+            return []
+        if not gpu.parent or gpu.tile is not None:
+            return limits
+        # A card's slices or partitions have one region between them.
+        spans = tuple(each.uuid for each in self.node().gpus if each.card == gpu.card)
+        return [limit._replace(spans=spans) for limit in limits]
+
     def status(self, gpu: Gpu) -> GpuStatus:
         status = _vendors.of(gpu.kind).status(gpu)
         # A driver's own answer may be cut down to the cpuset, and knows no board's wiring.
@@ -256,7 +282,7 @@ class LiveMachine(Machine):
             return Occupancy(reading)
         if None in holders.values():
             return Occupancy(reading, holders)
-        if reading is None or vendor.has_sharing_daemon(self.env):
+        if reading is None or reading.doubt or vendor.has_sharing_daemon(self.env):
             return Occupancy(reading, holders)
         # In a container the driver may list another namespace's pids, or none at all.
         are_here = all(map(psutil.pid_exists, holders))
@@ -272,13 +298,13 @@ class LiveMachine(Machine):
     def room_in_context(self, gpu: Gpu) -> int | None:
         return _vendors.of(gpu.kind).room_in_context(self.node(), gpu)
 
+    def shards(self) -> Shards | None:
+        return shards.granted(self.env)
+
     def topology(self, gpus: Sequence[Gpu], launch: Launch | None = None) -> Topology:
         online, sites = cpus.online_threads(), {}
         for gpu in gpus:
-            # A partition has a function's number, but only its card is on the bus.
-            address = pci.address_of(gpu.pci_bus_id)
-            if address and gpu.parent:
-                address = f"{address[:-1]}0"
+            address = pci.card_address(gpu)
             site = pci.site(f"{pci.DEVICES}/{address}", online) if address else Site()
             sites[gpu.uuid] = site if site.cpus else site._replace(cpus=self.status(gpu).cpus)
         return cpus.cores_and_cpuset(launch)._replace(sites=sites, ports=pci.fabric_ports(online))

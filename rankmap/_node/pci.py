@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from rankmap._core import files
-from rankmap._core.records import Port, Site
+from rankmap._core.records import Gpu, Port, Site
 
 DEVICES = "/sys/bus/pci/devices"
 _ADDRESS = re.compile(r"([0-9a-f]{1,8}):([0-9a-f]{2}):([0-9a-f]{2})\.[0-7]")
@@ -24,6 +24,12 @@ def address_of(bus_id: str) -> str:
     """As sysfs spells it, or "" if it is no address."""
     found = _ADDRESS.fullmatch(bus_id.lower())
     return f"{int(found[1], 16):04x}:{bus_id.lower().partition(':')[2]}" if found else ""
+
+
+def card_address(gpu: Gpu) -> str:
+    """A partition has a function's number, but only its card is on the bus."""
+    address = address_of(gpu.pci_bus_id)
+    return f"{address[:-1]}0" if address and gpu.parent else address
 
 
 def wired_to(board: str, address: str, online: frozenset[int]) -> frozenset[int]:

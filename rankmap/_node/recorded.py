@@ -105,7 +105,7 @@ def record(machine: Machine, launch: Launch | None = None) -> Recording:
 
     def memory(gpu: Gpu) -> Reading | None:
         try:
-            return machine.memory(gpu)
+            return machine.memory(gpu) if gpu.unified else machine.tightest_memory(gpu)
         except MemoryQueryError:
             return None  # and the replay fails in the same way
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from rankmap._core import processes
 from rankmap._core.errors import BindError
-from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
+from rankmap._core.records import CONTEXT, Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._core.text import gpu_on_host, host_name
 from rankmap._vendors.masks import Mask, apply_masks
 
@@ -92,6 +92,18 @@ class Vendor(ABC):
     def read_cap(self, value: str, gpu: Gpu, ordinal: int) -> tuple[int | None, list[str]]:
         """The bytes to which a value of `cap_variable` limits a GPU, and its unreadable entries."""
         return None, []
+
+    def context_estimate(self, node: Node, env: Mapping[str, str]) -> int:
+        """The bytes to allow for a context that isn't open yet."""
+        return CONTEXT
+
+    def runtime_total(self, reading: Reading) -> int:
+        """The total that the runtime gives, of which frameworks take their fractions."""
+        return reading.free + reading.used
+
+    def dmem_region(self, gpu: Gpu) -> str:
+        """What its kernel driver calls a GPU's memory in the files of the `dmem` controller."""
+        return "vram"
 
     def pool_of(self, node: Node, gpu: Gpu, own: Reading) -> Reading:
         """A GPU's reading, with the key and the span of the GPUs that have the same memory."""
@@ -193,7 +205,10 @@ class Vendor(ABC):
         """Whether this process is sure to have a context on the GPU."""
 
     def room_in_context(self, node: Node, gpu: Gpu) -> int | None:
-        """What the runtime says is free, under any cap that only it knows. It opens no context."""
+        """What the runtime says is free to a context, under any cap that only it knows.
+
+        It opens no context in this process.
+        """
         return None
 
     def as_started(self, env: Mapping[str, str]) -> Mapping[str, str]:

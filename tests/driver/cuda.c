@@ -117,7 +117,13 @@ int cuDevicePrimaryCtxGetState(int ordinal, unsigned *flags, int *active) {
 }
 /* As an H100's captures show, a little of each context is charged to no process. */
 #define UNLISTED (7 << 20)
-static int64_t context_bytes(void) { return atoll(option("context_mib", "525")) << 20; }
+static int64_t context_bytes(void) {
+    /* Lazy loading came with CUDA 11.7 (R515), and is the default from 12.2 (R535). */
+    const char *mode = getenv("CUDA_MODULE_LOADING") ?: "";
+    int release = atoi(option("driver", "580"));
+    int is_eager = !strcmp(mode, "EAGER") || release < (strcmp(mode, "LAZY") ? 535 : 515);
+    return (atoll(option("context_mib", "525")) + 360 * is_eager) << 20;
+}
 int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
     DEVICE(ordinal);
     if (!retained[ordinal]) {
@@ -141,7 +147,7 @@ int cuCtxSynchronize(void) { READY; return current < 0 ? NO_CONTEXT : broken; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) {
     READY;
     if (current < 0) return NO_CONTEXT;
-    *free = room(visible[current]);
+    *free = room(visible[current]) - (atoll(option("hami_usage_mib", "0")) << 20); /* it may wrap */
     return cuDeviceTotalMem_v2(total, current);
 }
 

@@ -137,6 +137,17 @@ def cgroup_files(version, member, groups, root="/"):
     return files
 
 
+def dmem_files(member, groups):
+    """A process in `member`. `groups` has, for each folder, each region's limit and use in GiB."""
+    files = cgroup_files(2, member, {})
+    for folder, regions in groups.items():
+        for place, name in enumerate(["max", "current"]):
+            sizes = ((region, figures[place]) for region, figures in regions.items())
+            lines = (f"{region} {gib if gib == 'max' else gib * GIB}" for region, gib in sizes)
+            files[f"/sys/fs/cgroup/{folder}/dmem.{name}"] = "\n".join(lines)
+    return files
+
+
 @dataclass
 class AmdGpu:
     unique_id: int

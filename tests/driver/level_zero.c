@@ -7,7 +7,8 @@
  * With OLD_LOADER this is instead a loader and a driver in one, from before zesInit. */
 #include "machine.h"
 
-enum { LOST = 0x70000001, OUT_OF_MEMORY = 0x70000003, UNINITIALIZED = 0x78000001, UNSUPPORTED = 0x78000003, INVALID = 0x78000004, INVALID_SIZE = 0x78000008 };
+enum { LOST = 0x70000001, OUT_OF_MEMORY = 0x70000003, UNINITIALIZED = 0x78000001, UNSUPPORTED = 0x78000003, INVALID = 0x78000004, INVALID_SIZE = 0x78000008,
+       UNSUPPORTED_SIZE = 0x78000009 };
 #define AT(type, record, offset) (*(type *)((char *)(record) + (offset)))
 #define NEED(record, stype) if (AT(int, record, 0) != (stype)) return INVALID
 #define OPTIONAL(name) if (strstr(option("unsupported", ""), name)) return UNSUPPORTED
@@ -138,16 +139,22 @@ static int sub_devices(Device *device, uint32_t *count, void **handles) {
     return *count = tiles > 1 ? tiles : 0, 0;
 }
 
+/* getPercentOfGlobalMemoryAvailable, in drm_memory_manager.cpp. */
+static uint64_t advertised(Device *device) {
+    return 0.95 * gpus[device->card->first].total * __builtin_popcount(device->tiles);
+}
+
 static int memory_properties(Device *device, uint32_t *count, void *properties) {
     *count = 1;
     if (!properties) return 0;
     NEED(properties, 0x7);
-    AT(uint64_t, properties, 32) = gpus[device->card->first].total * __builtin_popcount(device->tiles);
+    AT(uint64_t, properties, 32) = advertised(device);
     return 0;
 }
 
 /* A device of several tiles spreads each allocation evenly over them. */
 static int allocate(void *context, void *description, size_t size, size_t alignment, Device *device, void **block) {
+    if (size > advertised(device)) return UNSUPPORTED_SIZE;
     for (int tile = 0; tile < device->card->tiles; tile++)
         if (device->tiles >> tile & 1 && !charge(device->card->first + tile, size / __builtin_popcount(device->tiles)))
             return OUT_OF_MEMORY;

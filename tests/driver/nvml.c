@@ -80,6 +80,11 @@ int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, struct { unsigned version; uint64_t tot
     info->reserved = gpu->reserved;
     info->free = free_bytes(gpu - gpus);
     info->used = info->total - info->reserved - info->free;
+    if (option("hami_limit_mib", 0)) { /* as HAMi-core's src/nvml/hook.c has it, with no check of either */
+        info->total = atoll(option("hami_limit_mib", 0)) << 20;
+        info->used = atoll(option("hami_usage_mib", "0")) * (1 << 20);
+        info->free = info->total - info->used;
+    }
     return code;
 }
 int nvmlDeviceGetMemoryInfo(Gpu *gpu, struct { uint64_t total, free, used; } *info) {

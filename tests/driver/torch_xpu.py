@@ -12,7 +12,7 @@ from tests.driver import level_zero
 
 current = [0]
 fractions = defaultdict(lambda: 1.0)
-reserved = defaultdict(int)
+reserved, allocated = defaultdict(int), defaultdict(int)
 TOTAL = int(0.95 * (64 << 30))  # the driver keeps back a twentieth
 
 
@@ -23,7 +23,7 @@ def _properties(ordinal):
 
 def _stats(ordinal):
     held = {"all": {"current": reserved[ordinal], "peak": reserved[ordinal]}}
-    return {"reserved_bytes": held, "allocated_bytes": {"all": {"current": 0}}}
+    return {"reserved_bytes": held, "allocated_bytes": {"all": {"current": allocated[ordinal]}}}
 
 
 torch.version.cuda, torch.version.xpu = None, "20250302"

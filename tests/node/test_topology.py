@@ -141,8 +141,10 @@ def test_amds_links(cluster):
     ]
 
 
-def test_nvlinks_are_read_and_recorded(cluster):
-    cluster.nvidia(4, nvlinks0="1d1d001b", nvlinks1="1c1c1a", nvlinks2="1b1b", nvlinks3="1a1a")
+@pytest.mark.parametrize("down", [0, 32], ids=["the first links", "the last of 36"])
+def test_nvlinks_are_read_and_recorded(cluster, down):
+    ends = enumerate(["1d1d001b", "1c1c1a", "1b1b", "1a1a"])
+    cluster.nvidia(4, **{f"nvlinks{gpu}": "00" * down + buses for gpu, buses in ends})
     live = cluster.report("--gpus", "all", "--record", "live.json", ranks=2)[1]
     replay = cluster.report("--gpus", "all", "--simulate", "live.json", "--ranks", 2)[1]
     for document in (live, replay):

@@ -8,7 +8,7 @@ from tests.driver.hardware import GIB, MIB, AmdGpu, host_files, numa_files
 EIGHT = [AmdGpu(0xA0 + n, bus) for n, bus in enumerate([99, 67, 3, 39, 227, 195, 131, 163])]
 LIST = """
     devices = rankmap.visible_devices()
-    report([[d.physical_index, d.uuid, rankmap.memory(d).free // GIB] for d in devices])
+    report([[d.physical_index, d.uuid, round(rankmap.memory(d).free / GIB)] for d in devices])
 """
 
 
@@ -27,7 +27,8 @@ def test_two_masks_apply_in_turn_and_ranks_divide_a_gpu(cluster):
         report([rankmap.physical_device(comm).physical_index, avail["device"]])
     """
     env = {"ROCR_VISIBLE_DEVICES": "0,3,4,7", "HIP_VISIBLE_DEVICES": "0,1"}
-    half, whole = 32 * GIB - 640 * MIB, 64 * GIB - 640 * MIB
+    free = 64 * GIB - 48 * MIB  # less KFD's reserve
+    half, whole = free // 2 - 640 * MIB, free - 640 * MIB
     assert cluster.amd(*EIGHT).job(3, code, env=env) == [[0, half], [3, whole], [0, half]]
 
 
@@ -96,7 +97,7 @@ def test_an_apu_shares_the_hosts_memory(cluster, mappable, free):
 
 BUDGET = """
     avail = rankmap.nbytes_avail_mapper()
-    report([rankmap.memory().free / GIB, avail["host"] // GIB, avail.unified])
+    report([round(rankmap.memory().free / GIB, 1), avail["host"] // GIB, avail.unified])
 """
 
 

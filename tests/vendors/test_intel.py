@@ -20,6 +20,7 @@ COMPOSITE = {HIERARCHY: "COMPOSITE"}
 CORE = "from tests.driver import level_zero\n"
 NAMES = "[str(device).split()[1] for device in rankmap.visible_devices()]"
 SEE = f"report({NAMES})"
+ADVERTISED = int(0.95 * 64 * GIB)  # of a tile
 
 
 def under_each(cluster, settings):
@@ -51,8 +52,9 @@ def test_an_aurora_node(cluster):
         report([*facts, rankmap.memory().total, budget.sharers["device"], budget["device"]])
     """
     env = {SELECTOR: "opencl:gpu;level_zero:gpu", "ZES_ENABLE_SYSMAN": "1"}
+    share = ADVERTISED // (2 * MIB) * 2 * MIB - 672 * MIB
     assert cluster.intel(6).job(12, code, env=env | {"CUDA_VISIBLE_DEVICES": ""}) == [
-        ["xpu", n, n // 2, f"00000000:{0x18 + n // 2:02X}:00.0", 64 * GIB, 1, 64 * GIB - 672 * MIB]
+        ["xpu", n, n // 2, f"00000000:{0x18 + n // 2:02X}:00.0", 64 * GIB, 1, share]
         for n in range(12)
     ]
     assert cluster.log("zeInit") == []
@@ -165,7 +167,7 @@ def test_all_of_a_cards_free_memory_can_be_allocated(cluster):
     *facts, source = cluster.intel(IntelCard(used=(GIB, 60 * GIB)), withheld_mib=0).python(
         code, **COMPOSITE
     )
-    assert facts == [8 * GIB, 61 * GIB, True]
+    assert facts == [2 * (ADVERTISED - 60 * GIB), 61 * GIB, True]
     assert "2 x the fullest tile's" in source
 
 
@@ -221,7 +223,7 @@ def test_an_integrated_gpu_beside_a_card(cluster):
 
 @pytest.mark.parametrize(
     ("masks", "gibs"),
-    [(["0", "0.0", "0.1"], [44, 32, 22]), (["0", "0"], [44, 44]), (["0", "0.0"], [64, 32])],
+    [(["0", "0.0", "0.1"], [40, 30, 20]), (["0", "0"], [40, 40]), (["0", "0.0"], [60, 30])],
 )
 def test_shares_add_up_between_a_card_and_its_tiles(cluster, masks, gibs):
     code = f"""
@@ -238,7 +240,7 @@ def test_shares_add_up_between_a_card_and_its_tiles(cluster, masks, gibs):
 
 
 @pytest.mark.parametrize(
-    ("masks", "gibs"), [(["0", "0.1"], 44), (["0.1", "0"], 48), (["0.0", "0.1"], 64)]
+    ("masks", "gibs"), [(["0", "0.1"], 40.8), (["0.1", "0"], 41.6), (["0.0", "0.1"], 60.8)]
 )
 def test_a_claim_on_a_card_counts_on_its_tiles_and_the_reverse(cluster, masks, gibs):
     code = f"""
@@ -264,7 +266,7 @@ def test_what_is_spent_on_one_tile_is_not_spent_on_the_other(cluster, spent, for
         report(int(subprocess.check_output([sys.executable, "-c", ask], env=env)) / GIB)
     """
     offered = cluster.intel(IntelCard(used=(MIB, MIB + foreign * GIB))).python(code)
-    assert 41 < offered + foreign <= 44
+    assert 37.8 < offered + foreign <= 40.8
 
 
 def test_like_uuids_on_two_nodes_are_not_one_gpu(cluster):
@@ -303,9 +305,11 @@ def test_a_recording_replays_under_any_hierarchy(cluster, monkeypatch):
         assert (rankmap.memory().total, rankmap.memory().used) == (128 * GIB, 6 * GIB)
         block = machine.allocate(100 * GIB)
         assert rankmap.memory().used == 106 * GIB
-        assert rankmap.nbytes_avail_mapper()["device"] == 2 * (10 * GIB - 640 * MIB)
+        assert rankmap.nbytes_avail_mapper()["device"] == pytest.approx(
+            2 * (ADVERTISED - 54 * GIB - 640 * MIB), abs=2 * MIB
+        )
         with pytest.raises(MemoryError):
-            machine.allocate(21 * GIB)  # the fuller tile has no room for its half
+            machine.allocate(14 * GIB)  # the fuller tile has no room for its half
         del block
         assert rankmap.memory().used == 6 * GIB
     for mask, expected in [("", 2), ("-1", 0), ("1.0", 1)]:
@@ -403,7 +407,7 @@ def test_bind_with_torch(cluster):
     """
     assert cluster.intel(1).job(3, code) == [
         [f"xpu:{ordinal}", ordinal, GIB, cap, "gloo"]
-        for ordinal, cap in [(0, 31), (1, 61), (0, 31)]
+        for ordinal, cap in [(0, 30), (1, 60), (0, 30)]
     ]
 
 
@@ -519,7 +523,7 @@ def test_a_driver_with_no_sysman(cluster):
         report([len(rankmap.visible_devices()), memory.total, "may be false" in memory.source])
     """
     none = "zesInit,device_properties,pci,modules,processes"
-    assert cluster.intel(1, unsupported=none).python(code) == [2, 64 * GIB, True]
+    assert cluster.intel(1, unsupported=none).python(code) == [2, ADVERTISED, True]
     assert cluster.intel(IRIS, unsupported=none).python(SEE) == []
     assert cluster.python(SEE, **{MASK: "0"}) == ["0"]
 

@@ -55,6 +55,10 @@ class Amd(Vendor):
         """It sits on ROCr, beneath HIP and HIP's masks."""
         return {ROCR: env[ROCR]} if ROCR in env else {}
 
+    def runtime_total(self, reading: Reading) -> int:
+        """HIP's total has what KFD withholds too."""
+        return reading.total
+
     def is_uuid_of(self, reported: bytes, gpu: Gpu) -> bool:
         return reported.startswith(runtime.rocm_uuid(gpu)[4:].encode())  # HIP gives it as text
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
-from rankmap._core.records import Gpu, Node, Reading
+from rankmap._core.records import MIB, Gpu, Node, Reading
 from rankmap._core.text import plain
 
 _TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
@@ -24,6 +24,9 @@ _APU_TARGETS = frozenset(
 _MI300A = 0x74A0
 _FRAME_BUFFER_HEAPS = (1, 2)
 _XGMI = 11  # a link's type, from kfd_crat.h
+# What amdgpu keeps for retiring bad pages, by graphics core (amdgpu_ras_init_reserved_vram_size).
+# It is 16 or 32 MiB on gfx942, by a version that the files don't give.
+_RAS_RESERVES = {90010: 16 * MIB, 90402: 32 * MIB, 90500: 16 * MIB}
 
 _Facts = dict[str, int]
 
@@ -39,6 +42,7 @@ class Folders(NamedTuple):
     siblings: dict[str, str]  # the KFD folder of each partition that the job may open, by UUID
     gtt_users: int  # the cards over which the node's GTT is divided
     unified: bool
+    withheld: int  # of each partition, by KFD
 
 
 def survey() -> tuple[Node, dict[Gpu, Folders]] | None:
@@ -61,9 +65,10 @@ def survey() -> tuple[Node, dict[Gpu, Folders]] | None:
 
     may_have_more = not all(nodes.values())
     indexes = {path: index for index, path in enumerate(nodes)}
+    page_tables = _page_tables(list(cards.values()))
     folders: dict[Gpu, Folders] = {}
     for card in cards.values():
-        folders |= _devices_of(card, indexes, gtt_users, may_have_more)
+        folders |= _devices_of(card, indexes, gtt_users, may_have_more, page_tables)
     gpus = tuple(sorted(folders, key=lambda gpu: gpu.physical_index))
     version = (files.read("/sys/module/amdgpu/version") or os.uname().release).strip()
     node = Node(gpus, f"AMD driver {version}", kind="rocm")
@@ -76,7 +81,11 @@ def survey() -> tuple[Node, dict[Gpu, Folders]] | None:
 
 
 def _devices_of(
-    card: dict[str, _Facts], indexes: dict[str, int], gtt_users: int, may_have_more: bool
+    card: dict[str, _Facts],
+    indexes: dict[str, int],
+    gtt_users: int,
+    may_have_more: bool,
+    page_tables: int,
 ) -> dict[Gpu, Folders]:
     """A card, or those of its partitions that the job may open."""
     usable = {path: facts for path, facts in card.items() if _can_open(facts)}
@@ -84,15 +93,17 @@ def _devices_of(
         return {}
     first_path, first = next(iter(card.items()))
     address = _card_address(first)
-    # A later partition's render device is not on the PCI bus, and has none of the card's files.
-    places = [_drm(first), f"/sys/bus/pci/devices/{address}"]
-    drm = next((each for each in places if os.path.exists(f"{each}/mem_info_vram_used")), places[0])
+    drm = _drm_of_card(first)
     partitions = max(len(card), *(1 + _location(facts)[2] for facts in card.values()))
     is_mi300a = first.get("device_id") == _MI300A
     integrated = (
         first.get("cpu_cores_count", 0) > 0 or first.get("gfx_target_version") in _APU_TARGETS
     )
     unified = is_mi300a or (integrated and not _uses_carve_out(first_path, drm))
+    # amdgpu_amdkfd_reserve_mem_limit refuses the last of the memory, except of a plain APU's GTT.
+    withheld = page_tables if is_mi300a or not unified else 0
+    if not is_mi300a:
+        withheld += _RAS_RESERVES.get(first.get("gfx_target_version", 0), 0)
 
     gpus = {path: _identify(indexes[path], usable[path], path == first_path) for path in usable}
     siblings = {gpu.uuid: path for path, gpu in gpus.items()}
@@ -106,9 +117,28 @@ def _devices_of(
             siblings=siblings,
             gtt_users=gtt_users if is_mi300a else 1,
             unified=unified,
+            withheld=withheld,
         )
         for path, gpu in gpus.items()
     }
+
+
+def _page_tables(cards: list[dict[str, _Facts]]) -> int:
+    """What KFD keeps of each device for page tables. It goes by the VRAM of the whole node.
+
+    Each device that a cgroup hides is taken to be as large as the largest that can be seen.
+    """
+    vram = largest = hidden = 0
+    for card in cards:
+        path, facts = next(iter(card.items()))
+        if not facts:
+            hidden += len(card)
+        elif facts.get("device_id") != _MI300A:
+            bank = _bank_figures(path)[0]
+            whole = files.number(f"{_drm_of_card(facts)}/mem_info_vram_total") or bank * len(card)
+            size = min(bank or whole, whole // len(card))
+            vram, largest = vram + size * len(card), max(largest, size)
+    return max((vram + hidden * largest) >> 14, 8 * MIB)
 
 
 def _identify(index: int, facts: _Facts, is_first: bool) -> Gpu:
@@ -142,6 +172,12 @@ def _card_address(facts: _Facts) -> str:
 
 def _drm(facts: _Facts) -> str:
     return f"/sys/class/drm/renderD{facts.get('drm_render_minor', 0)}/device"
+
+
+def _drm_of_card(facts: _Facts) -> str:
+    """A later partition's render device is not on the PCI bus, and has none of the card's files."""
+    places = [_drm(facts), f"/sys/bus/pci/devices/{_card_address(facts)}"]
+    return next((at for at in places if os.path.exists(f"{at}/mem_info_vram_used")), places[0])
 
 
 def _can_open(facts: _Facts) -> bool:
@@ -188,7 +224,7 @@ def device_memory(gpu: Gpu, folders: Folders) -> Reading | None:
             used, source = counted, f"{folders.kfd}/mem_banks"
     if total and used is not None:
         # Nothing says in which partition a card's bytes are, so all are charged to each.
-        return Reading.from_used(gpu.uuid, total, used, source)
+        return Reading.from_used(gpu.uuid, total, used, source).withholding(folders.withheld)
     if folders.unified:
         return None
     raise MemoryQueryError(
@@ -213,6 +249,7 @@ def card_memory(folders: Folders) -> Reading | None:
         if figures or len(folders.siblings) == 1 or not total or used is None:
             return None
     reading = Reading.from_used(folders.card, total, used, f"its whole card, in {source}")
+    reading = reading.withholding(folders.withheld * len(folders.siblings))
     return reading._replace(spans=tuple(folders.siblings))
 
 

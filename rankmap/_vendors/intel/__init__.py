@@ -72,6 +72,9 @@ class Intel(Vendor):
     def parts(self, node: Node, gpu: Gpu) -> tuple[Gpu, ...]:
         return visibility.tiles_of(node, gpu)
 
+    def dmem_region(self, gpu: Gpu) -> str:
+        return f"vram{gpu.tile or 0}"
+
     def completed(self, gpu: Gpu) -> Gpu:
         return gpu._replace(tile=int(gpu.instance)) if gpu.instance.isdecimal() else gpu
 

@@ -5,6 +5,7 @@ import os
 import struct
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -17,7 +18,7 @@ from rankmap._core.errors import MemoryQueryError
 from rankmap._core.records import Gpu, Node, Reading
 from rankmap._core.text import gpu_on_host, plain
 from rankmap._vendors.base import DriverError, is_loaded, joined
-from rankmap._vendors.intel import sysman, visibility
+from rankmap._vendors.intel import fdinfo, sysman, visibility
 from rankmap._vendors.intel.sysman import LOADER
 from rankmap._vendors.intel.visibility import BUS_ORDER, HIERARCHY, LEGACY_SYSMAN, MASK
 
@@ -27,7 +28,7 @@ _DRIVERS = "libze_intel_gpu.so.1,libze_intel_gpu_legacy1.so.1"
 KIND = "xpu"
 _SOURCE = "Level Zero Sysman"
 # The kernel itself always holds a little, so a count of nothing is no count.
-_DOUBT = "the kernel calls all memory free, as i915 does without CAP_PERFMON"
+_DOUBT = "the kernel hides what other users hold, as i915 does without CAP_PERFMON"
 _NO_SYSMAN = "this driver has no Sysman, and the core API gives only the size"
 _BY_ADDRESS = struct.Struct("<H4xHBBB5x")  # the UUID of a GPU that has no serial number to give
 _Card = dict[str, Any]  # as sysman.py describes it, with the helper that did
@@ -107,6 +108,7 @@ class Cards:
         self._core = Helper({LEGACY_SYSMAN: "1", HIERARCHY: "COMPOSITE"})
         self._core_by_default = Helper({LEGACY_SYSMAN: "1"})
         self._cards: dict[str, _Card] = {}  # by UUID
+        self._hiding: set[str] = set()  # the cards whose use Sysman has failed to show
 
     def survey(self) -> Node | None:
         found, lost, fault, _ = self._listing()
@@ -160,19 +162,39 @@ class Cards:
         return card["helper"].ask(name, card["place"])
 
     def memory(self, node: Node, gpu: Gpu) -> Reading:
+        parts = visibility.tiles_or_itself(node, gpu)
         try:
             modules = self._ask("memory", gpu)
-            readings = [
-                _reading(node, part, modules) for part in visibility.tiles_or_itself(node, gpu)
-            ]
+            readings = [_reading(node, part, modules) for part in parts]
         except DriverError as error:
             raise MemoryQueryError(
                 f"Nothing gives the memory of {gpu_on_host(gpu)}: {error}.\nCheck xpu-smi there."
             ) from None
+        if any(reading.doubt for reading in readings):
+            self._hiding.add(gpu.card)
+            held = self._by_tile(node, gpu).values()
+            for place, part in enumerate(parts):
+                if readings[place].doubt:
+                    used = sum(tiles[part.tile or 0] for tiles in held)
+                    readings[place] = readings[place].fuller_by(used)
         return joined(gpu.uuid, readings, _SOURCE)
 
     def holders(self, gpu: Gpu) -> dict[int, int] | None:
         """What each process holds on the GPU's whole card."""
+        listed = self._listed(gpu)
+        if gpu.card not in self._hiding:
+            return listed
+        shown = fdinfo.holders(self._cards[gpu.card]["address"])
+        return (listed or {}) | {pid: each.total() for pid, each in shown.items() if each.total()}
+
+    def _by_tile(self, node: Node, gpu: Gpu) -> dict[int, Counter[int]]:
+        """By pid, as far as can be seen. Sysman names no tile, so its bytes are charged to each."""
+        tiles = {each.tile or 0 for each in node.gpus if each.card == gpu.card}
+        listed = (self._listed(gpu) or {}).items()
+        held = {pid: Counter(dict.fromkeys(tiles, nbytes)) for pid, nbytes in listed}
+        return held | fdinfo.holders(self._cards[gpu.card]["address"])
+
+    def _listed(self, gpu: Gpu) -> dict[int, int] | None:
         try:
             return {pid: nbytes for pid, nbytes in self._ask("processes", gpu) if nbytes}
         except DriverError:
@@ -234,10 +256,12 @@ def _reading(node: Node, gpu: Gpu, modules: list[tuple[int | None, int, int | No
         own, ways = modules, sum(tile.parent == gpu.parent for tile in node.gpus)
     if not (total := sum(size for _, size, _ in own) // ways):
         raise DriverError("Sysman lists no memory for it")
-    if any(free is None for _, _, free in own):
+    if any(free is None for _, _, free in own):  # the core API's size lacks the twentieth already
         return Reading(gpu.uuid, total, total, 0, _SOURCE, doubt=_NO_SYSMAN)
-    used = min(total, sum(max(0, size - (free or 0)) for _, size, free in own))
-    return Reading(gpu.uuid, total, total - used, used, _SOURCE, doubt="" if used else _DOUBT)
+    used = sum(Reading.from_free("", size, free or 0, None, "").used for _, size, free in own)
+    reading = Reading.from_used(gpu.uuid, total, used, _SOURCE)
+    # The driver advertises 95% of the memory, and refuses a larger block (drm_memory_manager.cpp).
+    return reading.withholding(-(-total // 20))._replace(doubt="" if used else _DOUBT)
 
 
 @cache

@@ -6,11 +6,21 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError, NoDeviceError
-from rankmap._core.records import Gpu, GpuStatus, Labels, Node, Reading, Signs, VisibleGpus
+from rankmap._core.records import (
+    CONTEXT,
+    EAGER_MODULES,
+    Gpu,
+    GpuStatus,
+    Labels,
+    Node,
+    Reading,
+    Signs,
+    VisibleGpus,
+)
 from rankmap._core.text import host_name
 from rankmap._vendors.base import BROKEN, TOO_FULL, DriverError, Vendor, cannot_bind, taken
 from rankmap._vendors.masks import Mask, apply_masks, leading_number, means_none
-from rankmap._vendors.nvidia import cuda, libcuda, nvml, settings
+from rankmap._vendors.nvidia import cuda, libcuda, mps, nvml, settings
 from rankmap._vendors.nvidia.libcuda import Driver
 
 _NCCL_ALLOWS_SLICES = "NCCL_MULTI_RANK_GPU_ENABLE"
@@ -44,6 +54,7 @@ class Nvidia(Vendor):
 
     def __init__(self) -> None:
         self._nvml, self._cuda = nvml.Nvml(), cuda.Cuda()
+        self._caps = mps.Caps(self._cuda)
 
     def masks(self, env: Mapping[str, str]) -> list[Mask]:
         value = env.get(settings.MASK)
@@ -74,6 +85,12 @@ class Nvidia(Vendor):
 
     def read_cap(self, value: str, gpu: Gpu, ordinal: int) -> tuple[int | None, list[str]]:
         return settings.mps_limit(value, gpu, ordinal)
+
+    def context_estimate(self, node: Node, env: Mapping[str, str]) -> int:
+        return CONTEXT + EAGER_MODULES if settings.loads_eagerly(node, env) else CONTEXT
+
+    def dmem_region(self, gpu: Gpu) -> str:
+        return "vidmem"
 
     def pool_of(self, node: Node, gpu: Gpu, own: Reading) -> Reading:
         """Under MIG, the compute instances of one GPU instance share its memory."""
@@ -183,7 +200,7 @@ class Nvidia(Vendor):
                 driver, ordinal = context
                 total, free = driver.memory(ordinal)
                 source = "CUDA, in this process's context"
-                return Reading(gpu.uuid, total, free, total - free, source)
+                return Reading.from_free(gpu.uuid, total, free, None, source)
             tried.append("this process has no context on it")
         except DriverError as error:
             tried.append(f"in this process {error}")
@@ -235,10 +252,14 @@ class Nvidia(Vendor):
 
     def room_in_context(self, node: Node, gpu: Gpu) -> int | None:
         """An MPS daemon can cap its clients with no variable in their environment."""
+        if gpu.unified:
+            return None
         with suppress(DriverError):  # a context that is broken has no room to ask about
-            if not gpu.unified and (context := self._context(node, gpu)):
+            if context := self._context(node, gpu):
                 driver, ordinal = context
-                return driver.memory(ordinal)[1]
+                return Reading.from_free(gpu.uuid, *driver.memory(ordinal), None, "").free
+            if self.has_sharing_daemon(os.environ) and (reading := self.quiet_memory(node, gpu)):
+                return self._caps.room(gpu, reading.free)
         return None
 
     def _context(self, node: Node, gpu: Gpu) -> tuple[Driver, int] | None:

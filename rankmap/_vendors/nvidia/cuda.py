@@ -1,7 +1,7 @@
 """What only the CUDA driver knows, learned without starting CUDA in this process."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import Any
 from uuid import UUID
@@ -87,26 +87,32 @@ class Cuda:
     def _devices_under(self, mask: str | None, order: str | None) -> list[dict[str, Any]]:
         """The devices that a new process would see under a mask and a CUDA_DEVICE_ORDER."""
         try:
-            return list(self._ask_child("devices", mask, order))
+            return list(self.ask_child("devices", mask, order))
         except DriverError as error:
             if error.code == libcuda.NO_DEVICE:
                 return []
             raise
 
     def child_memory(self, gpu: Gpu) -> Reading:
-        total, free = self._ask_child("memory", in_full(gpu.uuid), None)
+        total, free = self.ask_child("memory", in_full(gpu.uuid), None)
         source = "CUDA, in a child process whose context counts as used"
-        return Reading(gpu.uuid, total, free, total - free, source)
+        return Reading.from_free(gpu.uuid, total, free, None, source)
 
-    def _ask_child(self, question: str, mask: str | None, order: str | None) -> Any:
-        """Put a question to `libcuda.serve`, in a child that has these two settings."""
+    def ask_child(
+        self,
+        question: str,
+        mask: str | None,
+        order: str | None,
+        program: Callable[[], None] = libcuda.serve,
+    ) -> Any:
+        """Put a question to `program`, in a child that has these two settings."""
         timeout = DriverError(f"CUDA timed out after {TIMEOUT:g} s in a child process")
         if self._has_timed_out:
             raise timeout
         wanted = {**os.environ, MASK: mask, ORDER: order}
         env = {name: value for name, value in wanted.items() if value is not None}
         try:
-            with closing(Child(libcuda.serve, env)) as child:
+            with closing(Child(program, env)) as child:
                 reply = child.ask(question, TIMEOUT)
         except TimedOutError:
             self._has_timed_out = True

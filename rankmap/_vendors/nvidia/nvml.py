@@ -12,7 +12,7 @@ from typing import Any
 import pynvml
 
 from rankmap._core import files
-from rankmap._core.records import Gpu, GpuStatus, Node, Reading
+from rankmap._core.records import MOST_BYTES, Gpu, GpuStatus, Node, Reading
 from rankmap._core.text import plain
 from rankmap._vendors.masks import leading_number
 
@@ -20,7 +20,7 @@ NVMLError = pynvml.NVMLError
 NotInstalledError = pynvml.NVMLError_LibraryNotFound
 NotLoadedError = pynvml.NVMLError_DriverNotLoaded
 _CPU_WORDS = 64  # of 64 cores each
-_MOST_LINKS = 18
+_MOST_LINKS = max(36, pynvml.NVML_NVLINK_MAX_LINKS)  # an older nvidia-ml-py knows of 18
 _LINK = 25_000  # MB/s, at the least
 _CARDS = "/proc/driver/nvidia/gpus"
 _COHERENT = re.compile(r"\bG[HB][23]00\b")
@@ -61,7 +61,7 @@ class Nvml:
 
     def memory(self, gpu: Gpu) -> Reading:
         info = self._ask(_memory_info, gpu.uuid)
-        return Reading(gpu.uuid, info.total, info.free, info.used, "NVML")
+        return Reading.from_free(gpu.uuid, info.total, info.free, info.used, "NVML")
 
     def status(self, gpu: Gpu) -> GpuStatus:
         card = gpu.card
@@ -73,11 +73,12 @@ class Nvml:
         return GpuStatus(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, cpus)
 
     def holders(self, gpu: Gpu) -> dict[int, int | None] | None:
-        """Under WSL2 it lists processes, but not their bytes."""
+        """Under WSL2 it lists processes, but not their bytes. HAMi's may have wrapped below 0."""
         listed = _optional(self._ask, pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.uuid)
         if listed is None:
             return None
-        return {process.pid: process.usedGpuMemory for process in listed}
+        held = {process.pid: process.usedGpuMemory for process in listed}
+        return {pid: None if (n or 0) >= MOST_BYTES else n for pid, n in held.items()}
 
     def links(self, gpus: Sequence[Gpu]) -> dict[tuple[str, str], int]:
         """NVLinks, direct or through switches. A bridge in common adds a little."""

@@ -13,6 +13,7 @@ MPS_PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 MPS_LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 
 _FIRST_RELEASE_WITH_MANY_SLICES = 570
+_FIRST_LAZY_RELEASE, _FIRST_RELEASE_LAZY_BY_DEFAULT = 515, 535  # CUDA 11.7 and 12.2
 
 
 def in_full(uuid: str) -> str:
@@ -29,6 +30,13 @@ def order_is_plain(node: Node, env: Mapping[str, str]) -> bool:
     if node.lost or has_slices(node):
         return False
     return len({gpu.name for gpu in node.gpus}) <= 1 or env.get(ORDER) == "PCI_BUS_ID"
+
+
+def loads_eagerly(node: Node, env: Mapping[str, str]) -> bool:
+    """Whether a new context loads every kernel of the program's libraries, used or not."""
+    mode = env.get("CUDA_MODULE_LOADING", "").strip().upper()
+    first_lazy = _FIRST_LAZY_RELEASE if mode == "LAZY" else _FIRST_RELEASE_LAZY_BY_DEFAULT
+    return mode == "EAGER" or 0 < node.release < first_lazy
 
 
 def names_cards(mask: str) -> bool:

@@ -1,0 +1,40 @@
+"""The room under the kernel's `dmem` controller, which limits a cgroup's device memory."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+
+from rankmap import _vendors
+from rankmap._core import files
+from rankmap._core.records import MOST_BYTES, Gpu, Reading
+from rankmap._node import cgroups, pci
+
+
+def limits(gpu: Gpu) -> Iterator[Reading]:
+    """Each limit on a GPU, or on the card that it is cut from, with the innermost group's first."""
+    for folder, name, key in _groups(files.read("/proc/self/cgroup") or ""):
+        for region, limit in files.table(f"{folder}/dmem.max").items():  # which leaves out "max"
+            if limit < MOST_BYTES and _is_region_of(gpu, region):
+                used = files.table(f"{folder}/dmem.current").get(region, 0)
+                source = f"dmem.max of cgroup {name}"
+                yield Reading.from_used(f"{key} {region}", limit, used, source, "cgroup")
+
+
+@lru_cache(maxsize=4)
+def _groups(membership: str) -> list[tuple[str, str, str]]:
+    """The folder, name and key of each group above this process that has the controller."""
+    found, groups = cgroups.path_of(membership, "dmem"), []
+    for folder, name in cgroups.chain(*found, "dmem") if found else ():
+        with suppress(OSError):
+            # The inode is the same from every container, which the path is not.
+            status = os.stat(f"{folder}/dmem.max")
+            groups.append((folder, name, f"dmem {status.st_dev}:{status.st_ino}"))
+    return groups
+
+
+def _is_region_of(gpu: Gpu, region: str) -> bool:
+    """A region is named as in "drm/0000:03:00.0/vram"."""
+    address, _, name = region.partition("/")[2].partition("/")
+    is_its_card = pci.card_address(gpu) == pci.address_of(address) != ""
+    return is_its_card and name == _vendors.of(gpu.kind).dmem_region(gpu)
