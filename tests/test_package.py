@@ -78,11 +78,11 @@ LAYERS = [
 # These decide from records alone, so their tests are tables.
 PURE = """
     _core/errors _core/fields _core/records
-    _node/slurm _job/launcher_table _job/launchers
+    _node/schedulers _node/slurm _job/launcher_table _job/launchers
     _memory/entries _memory/ledger _memory/levels _memory/shares
     _placement/dealing _placement/freest _placement/nearness
     _placement/plan _placement/policies _placement/requests _placement/whole_node
-    _cli/findings _cli/reports models/_footprint models/_packing
+    _cli/findings _cli/granted _cli/reports models/_footprint models/_packing
 """
 SOURCE = {
     str(path.relative_to(ROOT / "rankmap").with_suffix("")): ast.parse(path.read_text())

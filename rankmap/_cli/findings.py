@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from rankmap._cli import granted
 from rankmap._cli.reports import GpuReport, RankReport, Sighting, by_node
 from rankmap._core.records import Core, Gpu, Topology
 from rankmap._core.text import count, numbered, plain, ranges, size
@@ -21,6 +22,7 @@ SEVERITY = {
     "uneven-sharing": "warning",
     "mask-entry-ignored": "warning",
     "gpu-busy": "warning",
+    "unknown-shard": "warning",
     "lost-gpu": "warning",
     "driver-differs": "warning",
     "far-gpu": "warning",
@@ -96,6 +98,7 @@ def _of_rank(report: RankReport) -> Iterator[tuple[str, str]]:
     """A rank's own errors and remarks, and what its mask, cores and shares show."""
     yield from report.errors
     yield from report.remarks
+    yield from granted.of_shards(report)
     if report.ignored:
         yield (
             "mask-entry-ignored",
@@ -175,7 +178,7 @@ def _of_gpu(
                 f"GPU {gpu.physical_index} is in exclusive mode and takes one process, but "
                 f"{len(group)} ranks would use it. {taken(first.labels)[1]}.",
             )
-    cards = [other.physical_index for other in first.machine.gpus if not other.integrated]
+    cards = granted.cards_beside(first)
     if gpu.integrated and cards:
         yield (
             "integrated-gpu",
@@ -185,12 +188,12 @@ def _of_gpu(
     if memory and memory.doubt:
         yield (
             "unsure-free-memory",
-            f"The free memory may be false: {plain(memory.doubt)}. The shares then allow for no "
-            "memory that is in use, so take them before allocating, on GPUs that are this job's.",
+            f"The free memory may be false: {plain(memory.doubt)}. The shares allow only for "
+            "claims and for the processes that can be seen, so use GPUs that are this job's.",
         )
     if memory and not gpu.unified:
         foreign = memory.used - sum(nbytes for pid, _, nbytes in found.holders if pid in job_pids)
-        if foreign * 10 > memory.total:
+        if foreign > granted.others_may_hold(first, memory.total):
             others = ((pid, name) for pid, name, _ in found.holders if pid not in job_pids)
             names = [f"pid {pid} {plain(name)}".strip() for pid, name in others]
             if len(names) > 3:
@@ -213,14 +216,10 @@ def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[Sighting]:
     if any(report.labels and not report.labels.mixes_integrated for report in crowded):
         in_use |= {gpu.uuid for gpu in gpus.values() if gpu.integrated}  # no mask would add it
     unused = [gpu for gpu in gpus.values() if gpu.uuid not in in_use]
-    idle = [gpu.physical_index for gpu in unused if gpu.parent not in sharers]
-    if idle:
-        yield (
-            "idle-gpu",
-            f"Ranks share a GPU while no rank uses {numbered('GPU', idle)}. Widen or unset the "
-            "mask, or ask the scheduler for a GPU for each rank.",
-            crowded,
-        )
+    idle = [gpu for gpu in unused if gpu.parent not in sharers]
+    used = {gpu.uuid: gpu for report in node for gpu in report.gpus}
+    if idle and (message := granted.idle_gpus(node, idle, used.values())):
+        yield "idle-gpu", message, crowded
     labels = next((report.labels for report in node if report.labels), None)
     if labels is None:
         return

@@ -4,15 +4,26 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankmap._core.records import Assignment, Gpu, Labels, Node, Port, Reading, Site, Topology
+from rankmap._core.records import (
+    Assignment,
+    Gpu,
+    Labels,
+    Node,
+    Port,
+    Reading,
+    Shards,
+    Site,
+    Topology,
+)
 from rankmap._memory.shares import Shares
+from rankmap._node.schedulers import GpuGrant
 from rankmap._placement.nearness import choose_ports
 
 
 class GpuReport(NamedTuple):
     """One of a rank's GPUs."""
 
-    memory: Reading | None = None
+    memory: Reading | None = None  # its own, whatever the job's limits
     takes_one_process: bool = False
     holders: tuple[tuple[int, str, int], ...] = ()  # each one's pid, name and bytes, largest first
 
@@ -42,6 +53,8 @@ class RankReport(NamedTuple):
     assignment: Assignment | None = None
     memory: Reading | None = None  # of its current device
     of_gpus: tuple[GpuReport, ...] = ()
+    grant: GpuGrant | None = None  # None with no scheduler
+    shards: Shards | None = None
     shares: Shares | None = None
     errors: tuple[tuple[str, str], ...] = ()  # codes and messages
     remarks: tuple[tuple[str, str], ...] = ()  # the same, for what doesn't stop it

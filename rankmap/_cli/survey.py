@@ -29,6 +29,7 @@ from rankmap._memory.members import Members
 from rankmap._memory.reading import read_ledger
 from rankmap._node import pci
 from rankmap._node.machine import Machine
+from rankmap._node.schedulers import gpu_grant
 from rankmap._placement import policies
 from rankmap._placement.bind import bind
 from rankmap._placement.dealing import pinned_in_order
@@ -139,6 +140,7 @@ def with_device(
         node, vendor = machine.node(), _vendors.of(mine.gpu.kind)
         of_gpus = tuple(_of_gpu(machine, gpu, errors) for gpu in mine.gpus)
         report = report._replace(machine=node, labels=vendor.labels, of_gpus=of_gpus)
+        report = report._replace(grant=gpu_grant(machine.env), shards=machine.shards())
         if vendor.may_count_otherwise(node):
             with noting([]):  # a mask of UUIDs works even where the driver won't give the order
                 order = machine.order(machine.env)
@@ -150,7 +152,7 @@ def _of_gpu(machine: Machine, gpu: Gpu, errors: Errors) -> GpuReport:
     found = GpuReport()
     with noting(errors):
         found = GpuReport(takes_one_process=machine.takes_one_process(gpu))
-        found = found._replace(memory=machine.tightest_memory(gpu))
+        found = found._replace(memory=machine.memory(gpu))
         holders = machine.occupancy(gpu).largest_first()
         named = tuple((pid, machine.vendor().process_name(pid), nbytes) for pid, nbytes in holders)
         found = found._replace(holders=named)

@@ -54,7 +54,7 @@ def test_each_code_has_its_severity_and_its_place_in_the_manual():
     codes = {
         "error": "no-device launcher-mismatch exclusive-shared no-memory",
         "warning": "launchers-disagree idle-gpu uneven-sharing mask-entry-ignored gpu-busy "
-        "lost-gpu driver-differs far-gpu crowded-cores integrated-gpu no-gpu-ipc",
+        "lost-gpu driver-differs far-gpu crowded-cores integrated-gpu no-gpu-ipc unknown-shard",
         "note": "shared-gpu order-differs cgroup-limit no-gpu no-mpi hidden-gpus uneven-shares "
         "gpu-aware-mpi unknown-memory unsure-free-memory claimed-gpu",
     }
