@@ -12,7 +12,13 @@ from rankmap._cli import Parser, check_picture, complain
 from rankmap._cli.output import Screen
 from rankmap._core.text import count, duration, numbered, ranges, size
 from rankmap._watch import logfile, summary
-from rankmap._watch.summary import TIERS, Rank, first_to_stop, stopped_together, title
+from rankmap._watch.blame import (
+    AT_ONCE_SECONDS,
+    first_to_stop,
+    mark_the_kernels_victims,
+    stopped_together,
+)
+from rankmap._watch.summary import TIERS, Rank, title
 
 _MOST_ROWS, _MOST_JOBS, _MOST_NAMES = 8, 2, 3
 
@@ -40,6 +46,8 @@ def main(argv: list[str]) -> int:
         else:
             ranks.append(summary.of_rank(log, time.time(), options.plot is not None))
     jobs = summary.by_job(ranks)
+    for job in jobs:
+        mark_the_kernels_victims(job)
     if options.json:
         print(json.dumps(_document(jobs, skipped)))
     else:
@@ -194,7 +202,8 @@ def _ending(job: Sequence[Rank]) -> Iterator[str]:
     at = duration(first[0].last_seen - min(each.started for each in job))
     how = {"silent": "its log just stops", "ended": "status unknown"}.get(first[0].state)
     text = f"Stopped first: {_who(first)}, after {at} ({how or _state(first[0])})."
-    if not (first[0].ran_out or first[0].error) and len(stopped_together(job, 0.05)) > len(first):
+    is_explained = first[0].error or (first[0].ran_out and not first[0].rivals)
+    if not is_explained and len(stopped_together(job, AT_ONCE_SECONDS)) > len(first):
         text += " Others followed at once, so the order may be the launcher's."
     if running:
         text += f" Still running: {numbered('rank', (each.rank for each in running))}."
@@ -208,7 +217,9 @@ def _verdict(job: Sequence[Rank]) -> Iterator[str]:
             asked = f", asking for {size(told[0].asked)}" if told[0].asked else ""
             yield f"Out of {tier} memory: {_who(told)}{asked}."
     if killed := [each for each in victims if not each.error]:
-        yield f"Out of host memory: the kernel killed {_who(killed)}."
+        rivals = {rank for each in killed for rank in each.rivals} - {each.rank for each in killed}
+        doubt = f", or else {numbered('rank', rivals)}, which ended with it" if rivals else ""
+        yield f"Out of host memory: the kernel killed {_who(killed)}{doubt}."
     if victims:
         return
     suspects = [each for each in stopped_together(job) if each.nearly_full and not each.error]

@@ -41,6 +41,7 @@ class Failure(NamedTuple):
     free: int
     cached: int  # held by the rank's allocator, and unused
     under_cap: int | None  # what a cap on that allocator still allows
+    knows_own: bool = True  # if not, `held` is only what the allocators hold
 
     @property
     def foreign(self) -> int:
@@ -100,8 +101,10 @@ def diagnose(error: BaseException, state: State, place: Place, peak: int | None)
 
 def _on_the_host(machine: Machine, place: Place, asked: int) -> Iterator[tuple[str, str]]:
     held, limit = processes.own_bytes("VmRSS"), machine.tightest_memory(None)
-    peak = processes.own_bytes("VmHWM")
-    yield "held", f"{size(held)} of host memory, and {size(peak)} at its peak"
+    if peak := processes.own_bytes("VmHWM"):
+        yield "held", f"{size(held)} of host memory, and {size(peak)} at its peak"
+    else:  # gVisor keeps none
+        yield "held", f"{size(held)} of host memory"
     yield "its share", size(place.host) if place.host else "unknown"
     yield "the limit", f"{limit.source}, with {size(limit.free)} free of {size(limit.total)}"
     is_vast = held + asked > limit.total or (not asked and limit.free > limit.total // 10)
@@ -130,10 +133,14 @@ def _on_a_gpu(
     usage, told = _usage(state.machine, gpu), occupancy.held_by(state.job.is_this_rank)
     held = usage.held if told is None else told
     peak = max(held + (usage.peak or usage.held) - usage.held, logged or 0)
-    doubt = "" if usage.peak or logged else " or more; only a log would tell"
-    known = "" if told is not None else " in its allocators; the driver can't tell its whole use"
     unused = f" ({size(usage.cached)} of it unused)" if usage.cached else ""
-    rows = [("held", f"{size(held)}{known}{unused}"), ("its peak", f"{size(peak)}{doubt}")]
+    if told is None:
+        seen = f". Its allocators hold {size(held)}{unused}" if held else ""
+        rows = [("held", f"unknown, since the driver can't tell its whole use{seen}")]
+        rows.append(("its peak", f"{size(peak)} or more" if peak else "unknown"))
+    else:
+        doubt = "" if usage.peak or logged else " or more; only a log would tell"
+        rows = [("held", f"{size(held)}{unused}"), ("its peak", f"{size(peak)}{doubt}")]
     if len(place.gpus) > 1:
         rows.insert(0, ("on", f"GPU {gpu.number}"))
     if told is not None and place.mine and not place.forsaken:
@@ -151,7 +158,7 @@ def _on_a_gpu(
     case = Failure(
         asked, held, share, place.sharers, free + used, free, usage.cached, usage.under_cap
     )
-    rows.append(("likely cure", cure(case, MARGIN)))
+    rows.append(("likely cure", cure(case._replace(knows_own=told is not None), MARGIN)))
     if place.forsaken:
         rows.append(("", f"rankmap.bind would have put it on GPU {place.forsaken.number}."))
     return rows, {"device_peak": peak} if told is not None else {}
@@ -168,7 +175,7 @@ def _others(job: Job, occupancy: Occupancy, rest: int, knows_own: bool) -> Itera
         yield f"pid {pid} ({name}, {whose}) with {size(nbytes)}"
         rest -= nbytes
     if rest >= MARGIN:
-        own = "" if knows_own else ", this rank's context among it"
+        own = "" if knows_own else ", this rank's own use among it"
         yield f"{size(rest)} in processes that can't be named here{own}"
 
 
@@ -198,6 +205,11 @@ def cure(case: Failure, margin: int) -> str:
     alone, is_crowded = case.usable - case.foreign, case.foreign > case.usable // 50
     foreign = f"a foreign process. Others than this job hold {size(case.foreign)} of this GPU"
     fits_without = need <= case.usable // case.sharers
+    if is_crowded and not case.knows_own:
+        return (
+            f"unclear, since the driver can't tell who holds {size(case.foreign)} of this GPU. If "
+            "it is this job, a smaller problem or more GPUs; if not, end the others or use another."
+        )
     if is_crowded and (fits_without or need > alone or case.sharers == 1):
         also = "" if fits_without or case.sharers == 1 else ", and run fewer ranks on it"
         return f"{foreign}: end them or use another{also}."

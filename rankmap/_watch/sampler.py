@@ -22,7 +22,8 @@ from rankmap._node.machine import LiveMachine, Occupancy
 from rankmap._watch import logfile
 from rankmap._watch.logfile import SECONDS, Sample
 
-_RESIDENT = re.compile(r"VmHWM:\s+([0-9]+) kB\nVmRSS:\s+([0-9]+) kB")
+# gVisor keeps no high-water mark.
+_RESIDENT = re.compile(r"(?:VmHWM:\s+([0-9]+) kB\n)?VmRSS:\s+([0-9]+) kB")
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # linux/pidfd.h, from 6.15
 
 
@@ -36,7 +37,7 @@ class Meter:
     def sample(self, time: float) -> Sample:
         family = self._family.members()
         looks = self._ask_the_driver()
-        own = [look.held_by(family.__contains__) for look in looks]
+        own = [_held_by(family, look) for look in looks]
         readings = [look.reading for look in looks if look.reading]
         room = None
         with suppress(RankmapError):
@@ -72,11 +73,18 @@ class Meter:
         self._high_water = {}
         for pid in family:
             if found := _RESIDENT.search(files.read(f"/proc/{pid}/status") or ""):
-                high_water, resident = (int(kib) << 10 for kib in found.groups())
+                high_water, resident = int(found[1] or found[2]) << 10, int(found[2]) << 10
                 self._high_water[pid] = high_water
                 # If that mark has moved, there was a peak between two samples.
                 total += resident if high_water == before.get(pid) else high_water
         return total or None
+
+
+def _held_by(family: set[int], look: Occupancy) -> int | None:
+    """gVisor lists all as pid 1's, and with no context a sampler can't tell that from the truth."""
+    if set(look.holders) == {1} and 1 not in family:
+        return None
+    return look.held_by(family.__contains__)
 
 
 class ExitWatcher(threading.Thread):

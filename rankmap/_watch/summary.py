@@ -15,8 +15,6 @@ from rankmap._watch.logfile import RankLog, Series
 TIERS = ("device", "host")
 _ROOM = {"device": "gpu_free", "host": "host_free"}
 _SILENT_SECONDS = 10
-_DYING_SECONDS = 10  # a large process takes a while to go once it is killed
-_SIGKILL = 9
 # Growth is steady if it shows in each part of a stretch that is long enough.
 _PARTS = 4
 _SHORTEST_SECONDS = 2.5
@@ -52,7 +50,10 @@ class Rank:
     nearly_full: str  # the tier that was so in its last seconds, or ""
     cgroup: str
     kills: list[float]  # when the kernel killed some process of its cgroup
+    last_host: Sequence[int]  # what it held in its last two samples
+    last_host_room: int | None  # the least that was free in those
     series: dict[str, Series]  # only for a picture
+    rivals: Sequence[int] = ()  # the ranks that the kernel may as well have killed as this one
 
     @property
     def lost_a_process(self) -> bool:
@@ -107,6 +108,8 @@ def of_rank(log: RankLog, now: float, keeps_series: bool) -> Rank:
         nearly_full=next(full, ""),
         cgroup=log.text("cgroup"),
         kills=list(_kills(log, last_seen)),
+        last_host=series["host"].values[-2:],
+        last_host_room=min(rooms["host"].values[-2:], default=None),
         series=series if keeps_series else {},
     )
 
@@ -183,54 +186,7 @@ def by_job(ranks: Iterable[Rank]) -> list[list[Rank]]:
         namesakes[-1][each.rank] = each
         if len(namesakes) > 1:
             each.job += f".{len(namesakes)}"
-    whole = [[job[rank] for rank in sorted(job)] for job in jobs]
-    for job in whole:
-        _blame_the_kernel(job)
-    return whole
-
-
-def _blame_the_kernel(job: Sequence[Rank]) -> None:
-    """A cgroup counts its kills but names nobody. A launcher ends the others after the victim."""
-    groups: dict[tuple[str, str], list[Rank]] = defaultdict(list)
-    for each in job:
-        groups[each.host, each.cgroup].append(each)
-    for members in groups.values():
-        kills = max((each.kills for each in members), key=len)
-        unexplained = [each for each in members if each.has_stopped_badly and not each.error]
-        # A shell passes on its child's death as 128 and the signal.
-        suspects = [s for s in unexplained if s.status in (None, -_SIGKILL, 128 + _SIGKILL)]
-        suspects.sort(key=lambda each: each.last_seen)
-        for moment in kills:
-            near = (s for s in suspects if -2 < s.last_seen - moment < _DYING_SECONDS)
-            if victim := next(near, None):
-                suspects.remove(victim)
-                victim.ran_out, victim.state = "host", "killed"
-
-
-def stopped_together(job: Sequence[Rank], seconds: float = 1) -> list[Rank]:
-    """The first rank that stopped badly, and those that did within some seconds, in order."""
-    stopped = [each for each in job if each.has_stopped_badly]
-    stopped = [each for each in stopped if not each.is_echo] or stopped
-    stopped.sort(key=lambda each: each.last_seen)
-    return [each for each in stopped if each.last_seen - stopped[0].last_seen <= seconds]
-
-
-def first_to_stop(job: Sequence[Rank]) -> list[Rank]:
-    """The ranks whose end wasn't the answer to another's, as far as the logs show."""
-    if not (together := stopped_together(job)):
-        return []
-    if ran_out := [each for each in together if each.ran_out]:
-        return ran_out
-    if together[0].error:
-        return [each for each in together if each.error]
-    if together[0].state == "silent":  # a log with no last line is known only to the sample
-        return stopped_together(job, 0.5)
-    # At an abort a launcher kills in its own order, perhaps the rank that called it last.
-    at_once = [each for each in stopped_together(job, 0.05) if not each.error]
-    if failed := [each for each in at_once if each.state == "failed"]:
-        return failed
-    full = [each for each in at_once if each.nearly_full]
-    return full if 0 < len(full) < len(at_once) else stopped_together(job, 0.0002)
+    return [[job[rank] for rank in sorted(job)] for job in jobs]
 
 
 def steady_rate(times: Sequence[float], values: Sequence[int]) -> float | None:

@@ -13,7 +13,7 @@ import pytest
 
 from rankmap._watch import logfile
 from tests.cluster import on_nodes
-from tests.driver.hardware import GIB, MIB, AmdGpu, Card, cgroup_files, uuid_of
+from tests.driver.hardware import GIB, GVISOR_FILES, MIB, AmdGpu, Card, cgroup_files, uuid_of
 from tests.logs import samplers
 
 EXEC = [sys.executable, "-m", "rankmap", "exec", "--log", "logs", "--"]
@@ -41,13 +41,14 @@ def test_a_c_program_that_fills_its_gpu(cluster):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_rank_that_the_kernel_kills(cluster, version):
     name = "memory/job/memory.oom_control" if version == 1 else "job/memory.events"
-    cluster.files(cgroup_files(version, "job", {"job": (8, 7)}))
+    cluster.files(cgroup_files(version, "job", {"job": (7, 7)}))
     cluster.files({f"/sys/fs/cgroup/{name}": "oom_kill 2"})
     code = f"""
     rankmap.bind(comm)
     take((1 + rank) * GIB)
     bytes(1).join([bytes(200 * MIB)] * 2)  # gone again before the next sample
-    time.sleep(1.5)
+    held = b"x" * (100 * MIB * (rank == 1))  # the kernel kills the largest
+    time.sleep(2)
     comm.Barrier()
     if rank == 1:
         with open("root/sys/fs/cgroup/{name}", "w") as file:
@@ -146,6 +147,24 @@ def test_where_the_driver_cannot_tell_a_process_s_own_use(cluster, processes):
     assert "The driver didn't tell the own use of rank 0" in text
     log = logfile.read(cluster.folder / "logs", *os.listdir(cluster.folder / "logs"))
     assert max(log.series("gpu_used").values) == 1556 * MIB
+
+
+@pytest.mark.parametrize("pid_1", ["/bin/sh", "/usr/lib/libcuda.so.580.159"])
+def test_under_gvisor(cluster, pid_1):
+    code = """
+    with rankmap.watch(log="logs"):
+        rankmap.bind()
+        take(GIB)
+        held = b"x" * (200 * MIB)
+    report(0)
+    """
+    cluster.files(GVISOR_FILES | {"/proc/1/maps": f"7f00-7f01 r-xp 00000000 00:2a 7 {pid_1}"})
+    cluster.nvidia(1, processes="pid1").python(ALLOCATE + code)
+    document, text = cluster.logs()
+    (rank,) = document["ranks"]
+    assert rank["peak"]["device"] is None
+    assert 200 * MIB < rank["peak"]["host"] < 300 * MIB
+    assert "The driver didn't tell the own use of rank 0" in text
 
 
 def test_amds_own_use(cluster):

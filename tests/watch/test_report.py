@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+from itertools import permutations
 
 import pytest
 from hypothesis import given
@@ -126,6 +127,8 @@ def ending(folder, *ends):
     [
         [(0, -9, 70, ""), (0.003, -9, 0, "")],  # MPI_Abort, by a rank that had filled its GPU
         [(0, -9, 70, ""), (0.003, 1, 70, "")],
+        [(0, -9, 70, ""), (0.003, -11, 70, "")],  # no launcher ends a rank with SIGSEGV
+        [(0, -15, 70, ""), (0.003, -8, 70, "")],
         [(0.006, 1, 70, "RuntimeError"), (0, -9, 70, "")],  # its peer's socket has closed
     ],
 )
@@ -151,3 +154,31 @@ def test_a_kill_of_some_other_process(capsys, tmp_path, cgroup):
     write_log(tmp_path, 0, 1, SAMPLES, {"ended": START + 2, "status": 0, "kills": 1}, cgroup=cgroup)
     (job,) = report(capsys, tmp_path, "--json")["jobs"]
     assert job["out_of_memory"] == ("Out of" in report(capsys, tmp_path)) == (cgroup != "node")
+
+
+def killed_at_once(folder, moments, held, room):
+    """The kernel kills one rank, and the launcher the others. `held` and `room` are in MiB."""
+    for rank, (moment, mib) in enumerate(zip(moments, held, strict=True)):
+        rows = [[*row[:4], mib * MIB, room * MIB, *row[6:]] for row in SAMPLES]
+        note = {"ended": START + 2 + moment, "status": -9, "kills": 1}
+        write_log(folder, rank, len(held), rows, note)
+
+
+@pytest.mark.parametrize("moments", list(permutations([0, 0.0004, 0.3])))
+def test_the_kernels_victim_is_the_largest_whichever_sampler_wakes_first(capsys, tmp_path, moments):
+    killed_at_once(tmp_path, moments, [900, 1000, 900], room=50)
+    document = report(capsys, tmp_path, "--json")
+    assert [each["out_of_memory"] for each in document["ranks"]] == [False, True, False]
+    assert document["jobs"][0]["stopped_first"] == [1]
+    assert "the kernel killed rank 1 on n000.\n" in report(capsys, tmp_path)
+
+
+def test_a_small_rank_may_have_taken_all_the_room_since_its_last_sample(capsys, tmp_path):
+    killed_at_once(tmp_path, [0.5, 0, 0.5], [900, 100, 900], room=2000)
+    assert "the kernel killed rank 1 on n000.\n" in report(capsys, tmp_path)
+
+
+def test_of_like_ranks_that_end_at_once_the_victim_is_in_doubt(capsys, tmp_path):
+    killed_at_once(tmp_path, [0.0004, 0, 0.0002], [1000, 1000, 100], room=50)
+    text = " ".join(report(capsys, tmp_path).split())
+    assert "the kernel killed rank 1 on n000, or else rank 0, which ended with it." in text

@@ -13,8 +13,9 @@ import pytest
 import rankmap
 from rankmap._watch.failure import Failure, asked_for, cure
 from rankmap.testing import simulate
+from tests.claimants import SPENDING
 from tests.cluster import START_TORCH, TRANSPORTS
-from tests.driver.hardware import GIB, MIB, Card, uuid_of
+from tests.driver.hardware import GIB, GVISOR_FILES, MIB, Card, uuid_of
 
 HOST = os.uname().nodename
 
@@ -322,3 +323,29 @@ def test_ranks_that_a_program_started_itself_are_not_foreign(cluster):
 def test_a_memory_error_with_no_size(cluster):
     done = cluster.failing_job(1, "with rankmap.watch(): [0] * (1 << 44)")
     assert rows(done)["likely cure"].startswith("a smaller problem")
+
+
+@pytest.mark.parametrize("pid_1", ["/bin/sh", "/usr/lib/libcuda.so.580.159"])
+@pytest.mark.parametrize(("before", "inside"), [(0, 3), (3, 0)])
+def test_under_gvisor_its_own_use_is_unknown_and_nobody_is_blamed(cluster, pid_1, before, inside):
+    code = f"""
+        rankmap.bind()
+        take({before} * GIB)
+        with rankmap.watch(log="logs"):
+            take({inside} * GIB)
+            raise RuntimeError("CUDA out of memory. Tried to allocate 6.00 GiB.")
+    """
+    cluster.files(GVISOR_FILES | {"/proc/1/maps": f"7f00-7f01 r-xp 00000000 00:2a 7 {pid_1}"})
+    done = cluster.nvidia(1, processes="pid1").command("python", cluster.script(code, SPENDING))
+    said = rows(done)
+    assert said["held"].startswith("unknown")
+    assert said["its peak"] == "unknown"
+    assert "this rank's own use among it" in said["also on it"]
+    assert not said["likely cure"].startswith("a foreign process")
+    assert "pid 1" not in done.stderr
+
+
+def test_a_host_peak_that_the_kernel_does_not_keep(cluster):
+    code = "with rankmap.watch(): [0] * (1 << 44)"
+    said = rows(cluster.files(GVISOR_FILES).command("python", cluster.script(code)))
+    assert re.fullmatch(r"[1-9][0-9.]+ MiB of host memory", said["held"])
