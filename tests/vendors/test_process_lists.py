@@ -7,6 +7,7 @@ import pytest
 from tests.claimants import SPENDING, Claimant
 from tests.driver.hardware import GVISOR_FILES
 
+WITH_CUDA = {"/proc/1/maps": "7f00-7f01 r-xp 00000000 00:2a 7 /usr/lib/libcuda.so.580.159"}
 RUNS_OUT = """
 rankmap.bind()
 assert take(3 * GIB)
@@ -43,7 +44,9 @@ def test_a_list_that_lacks_this_process_blames_nobody(cluster, processes):
         assert not re.search(r"pid \d+ holds", rank("bind(need='6GiB')"))
 
 
-def test_pid_1_is_not_blamed_by_a_process_that_has_no_context(sandbox):
+@pytest.mark.parametrize("files", [{}, GVISOR_FILES | WITH_CUDA], ids=["a shell", "a launcher"])
+def test_pid_1_is_not_blamed_by_a_process_that_has_no_context(cluster, files):
+    sandbox = cluster.nvidia(1, processes="pid1").files(files)
     with Claimant(sandbox) as other, Claimant(sandbox) as newcomer:
         assert other("[bind(), take(3 * GIB)]") == [0, True]
         findings = {each["code"]: each["message"] for each in sandbox.report()[1]["findings"]}
@@ -51,10 +54,10 @@ def test_pid_1_is_not_blamed_by_a_process_that_has_no_context(sandbox):
         assert "unlisted processes hold 3.5 GiB" in newcomer("bind(need='6GiB')")
 
 
-def test_pid_1_is_believed_where_it_has_loaded_cuda(sandbox):
+def test_pid_1_is_believed_where_it_has_loaded_cuda_under_linux(cluster):
     """A container's own program is its pid 1."""
-    sandbox.files({"/proc/1/maps": "7f00-7f01 r-xp 00000000 00:2a 7 /usr/lib/libcuda.so.580.159"})
-    with Claimant(sandbox) as other, Claimant(sandbox) as newcomer:
+    cluster.nvidia(1, processes="pid1").files(WITH_CUDA)
+    with Claimant(cluster) as other, Claimant(cluster) as newcomer:
         assert other("[bind(), take(3 * GIB)]") == [0, True]
         assert re.search(r"pid 1\b.* holds 3.5 GiB", newcomer("bind(need='6GiB')"))
         assert not re.search(r"pid 1\b", other("bind(need='9GiB')"))

@@ -226,11 +226,7 @@ class Nvidia(Vendor):
             return None
 
     def holders(self, gpu: Gpu) -> dict[int, int | None] | None:
-        """Under gVisor all of the sandbox's bytes are pid 1's, though that may be a mere shell."""
-        holders = self._nvml.holders(gpu)
-        if holders and 1 in holders and "/libcuda.so" not in (files.read("/proc/1/maps") or ""):
-            return None
-        return holders
+        return self._nvml.holders(gpu)
 
     def process_name(self, pid: int) -> str:
         return nvml.process_name(pid)

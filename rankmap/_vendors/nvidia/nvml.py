@@ -11,7 +11,7 @@ from typing import Any
 
 import pynvml
 
-from rankmap._core import files
+from rankmap._core import files, processes
 from rankmap._core.records import MOST_BYTES, Gpu, GpuStatus, Node, Reading
 from rankmap._core.text import plain
 from rankmap._vendors.masks import leading_number
@@ -78,6 +78,8 @@ class Nvml:
         if listed is None:
             return None
         held = {process.pid: process.usedGpuMemory for process in listed}
+        if 1 in held and not _may_be_pid_1s_own():
+            return None
         return {pid: None if (n or 0) >= MOST_BYTES else n for pid, n in held.items()}
 
     def links(self, gpus: Sequence[Gpu]) -> dict[tuple[str, str], int]:
@@ -162,6 +164,12 @@ class Nvml:
             slices.append(own._replace(name=own_name, instance=instance))
             self._handles[own.uuid] = part
         return slices
+
+
+def _may_be_pid_1s_own() -> bool:
+    """gVisor lists a whole sandbox as pid 1, but a container's own program has that pid too."""
+    is_linux = processes.own_bytes("RssAnon") > 0  # gVisor's status file lacks that figure
+    return is_linux and "/libcuda.so" in (files.read("/proc/1/maps") or "")
 
 
 def _far_ends(handle: Any) -> Counter[str]:
