@@ -183,12 +183,15 @@ def repeat_budget(machines):
 
 def large_groups(machines):
     code = """
-        from statistics import median
+        from statistics import mean, median
         from tests.crowds import CALLS, Crowd
         def run(ranks):
             crowd = Crowd(ranks)
             return [crowd.meet()[0], *(crowd.call(call)[0] for call in CALLS.values())]
-        rounds = [[*run(1638), *run(16384)] for _ in range(16)][1:]
+        def one_round():  # as long for each size, since a busy machine favours short runs
+            return [*map(mean, zip(*(run(1638) for _ in range(10)))), *run(16384)]
+        run(1638)
+        rounds = [one_round() for _ in range(7)]
         times, names = list(map(median, zip(*rounds))), ["the first meeting", *CALLS]
         report(list(zip(names, times, times[len(names) :])))
     """
