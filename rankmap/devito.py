@@ -4,6 +4,7 @@ Importing this module imports neither Devito nor MPI. No other part of rankmap k
 """
 
 import inspect
+import math
 import sys
 import threading
 import traceback
@@ -22,6 +23,7 @@ from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError, imp
 from rankmap._core.records import Assignment, Gpu
 from rankmap._core.text import count, gpu_on_host, host_name, setting
 from rankmap._job.signals import collective
+from rankmap._job.team import BRIEFLY
 from rankmap._job.teams import Comm
 from rankmap._memory.claiming import leave_record
 from rankmap._node.machine import Machine
@@ -331,14 +333,14 @@ def _free_the_other_ranks(
 def _learn_local_rank(comm: Comm) -> None:
     """If the launcher doesn't give it, find it now, while all the ranks are sure to be here."""
     # What is wrong with the launcher is for a GPU Operator to report: a CPU one never needs it.
-    team, is_unsure = PROCESS.teams.of(comm), False
+    team = PROCESS.teams.of(comm)
     try:
-        asks = PROCESS.job.must_ask(team)
+        seconds = PROCESS.job.seconds_to_ask(team)
     except LauncherError:
-        asks = is_unsure = True  # the others may be waiting, or may not
-    if asks:
-        harmless = RankmapError if is_unsure else LauncherError
-        with suppress(harmless), team.call("Devito's Grid", briefly=is_unsure):
+        seconds = BRIEFLY  # the others may be waiting, or may not
+    if seconds:
+        harmless = LauncherError if math.isinf(seconds) else RankmapError
+        with suppress(harmless), team.call("Devito's Grid", seconds):
             team.barrier()
 
 

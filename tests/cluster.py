@@ -34,6 +34,8 @@ NODES = [f"127.0.0.{number}" for number in range(1, 5)]
 INHERITED = re.compile(
     r"(OMPI|PMIX?|MPI|MPI4PY|HYDRA|MV2|MVP|PALS|JSM|FLUX|SLURM|TORCHELASTIC|MASTER|LOCAL|RANKMAP)_.*"
     r"|(NODE_)?RANK|WORLD_SIZE|CUDA_(VISIBLE|DEVICE|MPS)_.*|(HIP|ROCR)_VISIBLE_DEVICES|FORCE_COLOR|NCCL_.*"
+    r"|ACCELERATE_TORCH_DEVICE|MPIR_CVAR_NOLOCAL|CUDA_MODULE_LOADING|SLURMD_.*"
+    r"|(PBS|LSB|SGE|OAR|RAY|_CONDOR)_.*"
     r"|(G?OMP|KMP|MPICH_GPU)_.*|UCX_NET_DEVICES|FI_CXI_DEVICE_NAME"
     r"|ZE[SL]?_.*|ONEAPI_DEVICE_SELECTOR|PYTEST_XDIST_.*"
     r"|(JAX|XLA)_.*|ACC_DEVICE_NUM|CUPY_GPU_MEMORY_LIMIT|PYTORCH_(\w+_)?ALLOC_CONF"
@@ -247,7 +249,7 @@ class Cluster:
 
     def results(self, program, done, count):
         errors = "".join(path.read_text() for path in program.parent.glob("*.error"))
-        assert done.returncode == 0, f"{done.stdout}\n{done.stderr}\n{errors}"
+        assert done.returncode == 0, f"{done.stdout}\n{done.stderr or errors}"
         reports = sorted(program.parent.glob("*.json"), key=lambda path: int(path.stem))
         assert len(reports) == count, f"{done.stdout}\n{done.stderr}"
         return [json.loads(path.read_text()) for path in reports]

@@ -213,8 +213,8 @@ def _of_node(node: list[RankReport], sharers: _Sharers) -> Iterator[Sighting]:
     gpus = {gpu.uuid: gpu for report in node for gpu in report.machine.gpus} if crowded else {}
     # A card that is listed beside its tiles is in use if one of them is, and the reverse.
     in_use = {*sharers, *(gpus[uuid].parent for uuid in sharers if uuid in gpus)}
-    if any(report.labels and not report.labels.mixes_integrated for report in crowded):
-        in_use |= {gpu.uuid for gpu in gpus.values() if gpu.integrated}  # no mask would add it
+    if not all(gpu.integrated for gpu in gpus.values()):  # the policies then pass over those
+        in_use |= {gpu.uuid for gpu in gpus.values() if gpu.integrated}
     unused = [gpu for gpu in gpus.values() if gpu.uuid not in in_use]
     idle = [gpu for gpu in unused if gpu.parent not in sharers]
     used = {gpu.uuid: gpu for report in node for gpu in report.gpus}

@@ -39,8 +39,11 @@ def meet(lone_needs_mpi: bool) -> Meeting:
     if launcher and launcher.starts == "torch":
         # Variables that a script exported don't show that other ranks were started.
         return Meeting() if launcher.is_copied else _over_torch()
-    is_launched = launcher or "PMI_SIZE" in os.environ or "PMIX_RANK" in os.environ
-    if not (is_launched or lone_needs_mpi):
+    env = PROCESS.job.variables()
+    is_launched = launcher or "PMI_SIZE" in env or "PMIX_RANK" in env
+    # In an interactive shell MPI_Init would wait for the step's other tasks, which have ended.
+    has_a_shells_pmi = "PMI_SIZE" in os.environ or "PMIX_RANK" in os.environ
+    if not is_launched and (has_a_shells_pmi or not lone_needs_mpi):
         return Meeting()
     try:
         _load_mpi()

@@ -1,6 +1,5 @@
 """Printing for people. Text from outside is never markup, and a log gets no colour."""
 
-import os
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +10,7 @@ from rich.text import Text
 from rankmap import _vendors
 from rankmap._core.text import plain
 from rankmap._job import launcher_table
+from rankmap._placement.process import PROCESS
 
 
 def short_name(kind: str, name: str) -> str:
@@ -21,7 +21,7 @@ def short_name(kind: str, name: str) -> str:
 class Screen:
     def __init__(self) -> None:
         # Open MPI gives a rank a terminal even when its own output goes to a log.
-        is_terminal = False if launcher_table.present(os.environ) else None
+        is_terminal = False if launcher_table.present(PROCESS.job.variables()) else None
         # Long lines stay whole, so that a log can be searched.
         self._console = Console(soft_wrap=True, force_terminal=is_terminal)
 

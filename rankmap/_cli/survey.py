@@ -251,7 +251,7 @@ def _of_node(state: State, local_size: int, options: Namespace) -> list[RankRepo
     launch = Launch(0, local_size, True, options.ranks, "preview")
     with noting(errors):
         visible = machine.visible_gpus() if options.gpus else VisibleGpus()
-        request = with_topology(machine, Request(visible, gpus=options.gpus), None)
+        request = with_topology(machine, Request(visible.for_policies(), gpus=options.gpus), None)
         alike = [request] * local_size
         if options.policy == "nearest":
             # This process's own cores say nothing of the imagined ranks'.

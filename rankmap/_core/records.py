@@ -80,7 +80,6 @@ class Labels(NamedTuple):
     mpi_queries: tuple[str, ...] = ()  # the functions by which an MPI says that it knows the GPUs
     hiding: str = ""  # the value of `mask` that hides every GPU
     collectives: str = "nccl"  # torch's backend for its GPUs
-    mixes_integrated: bool = True  # whether an integrated GPU is visible beside a card
 
     @property
     def hide_all(self) -> str:
@@ -111,10 +110,20 @@ class VisibleGpus(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     origin: str = ""  # ends "2 GPUs ...", or says why there are none
     ignored: str = ""  # the mask entries that had no effect, as a sentence
+    by_ordinal: tuple[Gpu, ...] = ()  # all that it sees, where `gpus` is only some of them
 
     def assign(self, gpus: Sequence[Gpu], reason: str) -> "Assignment":
         """Give a rank some of these GPUs."""
-        return Assignment(tuple(gpus), tuple(map(self.gpus.index, gpus)), reason)
+        ordinals = map((self.by_ordinal or self.gpus).index, gpus)
+        return Assignment(tuple(gpus), tuple(ordinals), reason)
+
+    def for_policies(self) -> "VisibleGpus":
+        """Those that a policy chooses from. An integrated GPU is far slower than any card."""
+        cards = tuple(gpu for gpu in self.gpus if not gpu.integrated)
+        if not cards or cards == self.gpus:
+            return self
+        origin = f"{self.origin}, not counting an integrated one"
+        return self._replace(gpus=cards, origin=origin, by_ordinal=self.gpus)
 
 
 class Reading(NamedTuple):

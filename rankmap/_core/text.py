@@ -11,7 +11,7 @@ def host_name() -> str:
 
 
 def node_name() -> str:
-    # Hydra can run several nodes on one host, and then only its own name for them differs.
+    """The launcher's name for this node, where it gives one. A container has its own host name."""
     return os.environ.get("PMI_HOSTNAME") or host_name()
 
 

@@ -11,6 +11,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from rankmap import _vendors
 from rankmap._core.records import Gpu
 from rankmap._core.text import size
 from rankmap._frameworks.base import ArrayLibrary, Cap, Framework, Limit, Usage
@@ -78,6 +79,13 @@ def allocators_on(machine: Machine, gpu: Gpu | None) -> list[tuple[Framework, in
     if ordinal is None or not machine.may_be_open(gpu, ordinal):
         return []
     return [(each, ordinal) for each in built_for(gpu.kind)]
+
+
+def current_ordinal(kind: str) -> int:
+    """The device that this thread computes on. Call it only once the runtime has started."""
+    known = (each.current() for each in built_for(kind))
+    ordinal = next((each for each in known if each is not None), None)
+    return _vendors.of(kind).current_ordinal() if ordinal is None else ordinal
 
 
 def own_room(machine: Machine, gpu: Gpu, total: int) -> int:

@@ -120,6 +120,10 @@ class Framework(ArrayLibrary):
     def use(self, ordinal: int) -> None:
         """Make a device current in this thread."""
 
+    def current(self) -> int | None:
+        """This thread's device, if the library keeps a choice of its own beside the driver's."""
+        return None
+
     def follows(self, kind: str) -> bool:
         """False if `bind` should pass it over. Otherwise a build of another kind is an error."""
         return True

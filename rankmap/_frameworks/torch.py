@@ -140,6 +140,9 @@ class Adapter(Framework):
     def use(self, ordinal: int) -> None:
         self._gpus.set_device(ordinal)
 
+    def current(self) -> int | None:
+        return self._gpus.current_device() if self._gpus.is_initialized() else None
+
     def cap(self, ordinal: int, more: int) -> Callable[[], None] | None:
         if not self._can_cap():
             return None

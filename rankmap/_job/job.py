@@ -6,16 +6,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
+from math import inf
 from typing import Any
 from zlib import crc32
 
 from rankmap._core import processes
 from rankmap._core.records import Launch
 from rankmap._core.text import host_name
-from rankmap._job import launcher_table, launchers
-from rankmap._job.launcher_table import Launcher
+from rankmap._job import launcher_table, launchers, starters
+from rankmap._job.launcher_table import SRUN, Launcher
 from rankmap._job.launchers import Starter, World
 from rankmap._job.team import ALONE, Team
+
+_SECONDS_IN_DOUBT = 30
 
 
 class Job:
@@ -25,7 +28,7 @@ class Job:
         # What each transport showed, once the ranks of a call spanned its world.
         self._seen_by_mpi: Launch | None = None
         self._seen_by_torch: World | None = None
-        # The launcher variables that rankmap itself has set, with the values that they had before.
+        # The launcher variables that have changed since, with the values that they had before.
         self._overwritten: dict[str, str | None] = {}
 
     def learn(self, world: World) -> None:
@@ -36,11 +39,22 @@ class Job:
             self._seen_by_torch = world
 
     def variables(self) -> Mapping[str, str]:
-        """The environment as the launchers left it."""
-        if not self._overwritten:
-            return os.environ
-        merged = {**os.environ, **self._overwritten}
-        return {name: value for name, value in merged.items() if value is not None}
+        """The environment as the launchers left it. An interactive shell is no task of a step."""
+        env: Mapping[str, str] = os.environ
+        if self._overwritten:
+            merged = {**os.environ, **self._overwritten}
+            env = {name: value for name, value in merged.items() if value is not None}
+        if launcher_table.may_be_a_shells(env) and self._is_in_a_shell(env):
+            return launcher_table.without_the_step(env)
+        return env
+
+    def _is_in_a_shell(self, env: Mapping[str, str]) -> bool:
+        if (is_typed := starters.is_typed_at_a_shell(env)) is not None:
+            return is_typed
+        # Of the tasks of `srun --pty program`, only the first has a terminal.
+        world, tasks = self.world(), launcher_table.plain_number(env, SRUN.job_size)
+        is_the_whole_step = world is not None and world.size == tasks != 1
+        return starters.has_terminal() and not is_the_whole_step
 
     def export(self, variables: Mapping[str, str]) -> None:
         """Set launcher variables for other libraries, and never take them for a launcher's."""
@@ -55,9 +69,30 @@ class Job:
             env = {"WORLD_SIZE": str(torchs_size()), **env}
         return launchers.locate(env, self.world(team), lambda: self._starter, team.uses_mpi)
 
-    def must_ask(self, team: Team) -> bool:
-        """Whether only messages can tell this rank's place. All ranks of the world answer alike."""
-        return team.spans_world and self.locate(team).in_doubt
+    def seconds_to_ask(self, team: Team) -> float:
+        """How long to wait for the other ranks, if only they can tell this one's place; else 0.
+
+        It must be 0 on all ranks or on none, though a wrapper or the program may have changed one
+        rank's variables. So it also goes by those that it and its siblings were started with.
+        """
+        if not team.spans_world or not self.locate(team).in_doubt:
+            return 0
+        world, starter = self.world(team), self._starter
+        assert world
+        for env in processes.environment(), starter.env if starter else {}:
+            if launchers.settles(env, world):
+                self._recall(env)
+                return 0
+        beside = starters.environments_beside()
+        if not launchers.must_ask(self.variables(), world, beside):
+            return 0
+        # A launcher that gives local ranks started this one, so the other nodes' may have theirs.
+        return _SECONDS_IN_DOUBT if starter and not beside else inf
+
+    def _recall(self, env: Mapping[str, str]) -> None:
+        for launcher in launcher_table.present(env):
+            names = launcher_table.variables_of(launcher)
+            self._overwritten.update((name, env.get(name)) for name in names)
 
     def world(self, team: Team = ALONE) -> World | None:
         """MPI's world if it has several ranks, or else torch's, or else MPI's of one."""
@@ -67,9 +102,13 @@ class Job:
             world = World(comm.Get_size(), comm.Get_rank(), True, self._seen_by_mpi)
             if world.size > 1:
                 return world
-        if team.spans_world and not team.uses_mpi and not self._seen_by_torch:
+        if self._seen_by_torch:
+            return self._seen_by_torch
+        if team.spans_world and not team.uses_mpi:
             return World(team.size, team.rank, False)
-        return self._seen_by_torch or world
+        if torchs_size() > 1:
+            return World(torchs_size(), sys.modules["torch.distributed"].get_rank(), False)
+        return world
 
     def launcher(self) -> Launcher | None:
         return launchers.likeliest(self.variables(), lambda: self._starter)
@@ -89,8 +128,6 @@ class Job:
         world = self.world()
         if world and world.size > 1 and world.rank is not None:
             return world.rank, world.size
-        if torchs_size() > 1:
-            return sys.modules["torch.distributed"].get_rank(), torchs_size()
         rank, size = self.launchers_rank(), self.launchers_size()
         if size == 1:
             return 0, 1
@@ -98,12 +135,11 @@ class Job:
 
     @cached_property
     def _starter(self) -> Starter | None:
-        """Asked only where launchers disagree. A container may hide the processes above it."""
-        for child, parent in pairwise([os.getpid(), *processes.ancestors(os.getpid())]):
-            if (name := kernels_name(parent)) in launcher_table.DAEMONS:
-                env = processes.environment(child)
-                return Starter(name, env) if env else None
-        return None
+        return starters.nearest()
+
+    def node_key(self, is_one_launch: bool) -> str:
+        """The same for a call's ranks on one node. Those of several launches have other daemons."""
+        return starters.node_key(self._starter if is_one_launch else None)
 
     # Telling one job from another.
 
@@ -148,17 +184,12 @@ class Job:
         signs = [env.get(name) for name in launcher.job_names]
         # Hydra tells its ranks no name for their job, but all its proxies call back to one port.
         for ancestor in processes.ancestors(pid):
-            if kernels_name(ancestor) in launcher.daemons:
+            if starters.kernels_name(ancestor) in launcher.daemons:
                 with suppress(psutil.Error):
                     words = pairwise(psutil.Process(ancestor).cmdline())
                     signs += [value for flag, value in words if flag == "--control-port"]
                 break
         return signs
-
-
-def kernels_name(pid: int) -> str:
-    """The kernel keeps 15 characters of a name, and the table of launchers goes by those."""
-    return (processes.name_of(pid) or "")[:15]
 
 
 def torchs_size() -> int:

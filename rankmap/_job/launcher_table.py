@@ -29,12 +29,15 @@ class Launcher(NamedTuple):
     job_names: tuple[str, ...] = ()  # the same on all of a job's ranks, and unlike another job's
 
 
+RAYS_DEVICE = "ACCELERATE_TORCH_DEVICE"
 _MEETING = ("MASTER_ADDR", "MASTER_PORT")
 # fmt: off
 SRUN = Launcher("srun", "SLURM_LOCALID", ("SLURM_STEP_TASKS_PER_NODE",), "SLURM_STEP_NUM_TASKS",
                 "SLURM_PROCID", "any", ("slurmstepd",),
                 job_names=("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
                 advice="Give srun the --mpi= option for that library (see srun --mpi=list)")
+RAY = Launcher("Ray Train", "LOCAL_RANK", ("LOCAL_WORLD_SIZE",), "WORLD_SIZE", "RANK", "torch",
+               beside=("RANK", "LOCAL_WORLD_SIZE", RAYS_DEVICE), job_names=_MEETING)
 # Of the rows with one local rank variable, the first that is present is meant. Otherwise their
 # order only says whose name is shown where several agree.
 LAUNCHERS = (
@@ -63,6 +66,7 @@ LAUNCHERS = (
              job_names=("PMIX_NAMESPACE",)),
     Launcher("Flux", "FLUX_TASK_LOCAL_ID", (), "FLUX_JOB_SIZE", "FLUX_TASK_RANK", "any",
              ("flux-shell",), nodes="FLUX_JOB_NNODES", job_names=("FLUX_JOB_ID",)),
+    RAY,
     Launcher("DeepSpeed", "LOCAL_RANK", ("LOCAL_SIZE",), "WORLD_SIZE", "RANK", "torch",
              beside=("RANK", "LOCAL_SIZE"), job_names=_MEETING),
     Launcher("a script or a torch launcher", "LOCAL_RANK", ("LOCAL_WORLD_SIZE",), "WORLD_SIZE",
@@ -76,6 +80,7 @@ LAUNCHERS = (
 )
 # fmt: on
 DAEMONS = frozenset(name for launcher in LAUNCHERS for name in launcher.daemons)
+MPI_DAEMONS = frozenset(name for each in LAUNCHERS if each.starts == "mpi" for name in each.daemons)
 
 
 class Evidence(NamedTuple):
@@ -102,13 +107,30 @@ def present(env: Mapping[str, str]) -> list[Launcher]:
 
 
 def _is_a_task_of_srun(env: Mapping[str, str], found: list[Launcher]) -> bool:
-    """Slurm's variables are set in batch scripts and shells too, and their children get them."""
+    """Slurm's variables are set in batch scripts too, and their children get them."""
     in_a_step = SRUN.job_size in env or SRUN.local_size[0] in env
-    if env[SRUN.local_rank] == "0" and (not in_a_step or "SLURM_PTY_PORT" in env):
+    if env[SRUN.local_rank] == "0" and not in_a_step:
         return False
     # A launcher that gives no local rank still gives its own job's size.
     is_explained = any(launcher.job_size == "PMI_SIZE" for launcher in found)
     return is_explained or env.get("PMI_SIZE") in (None, env.get(SRUN.job_size))
+
+
+def may_be_a_shells(env: Mapping[str, str]) -> bool:
+    """Whether Slurm's variables may be those of an interactive shell, which is a step's task 0."""
+    return "SLURM_PTY_PORT" in env and env.get(SRUN.local_rank) == "0"
+
+
+def without_the_step(env: Mapping[str, str]) -> dict[str, str]:
+    """An interactive shell's variables, as a batch script would have them."""
+    names = [SRUN.job_size, *SRUN.local_size]
+    # srun's MPI plugin sets these for the shell too, but a launcher inside it sets them anew.
+    is_anothers = any(launcher is not SRUN for launcher in present(env))
+    is_the_shells = env.get("PMI_SIZE") in (None, env.get(SRUN.job_size))
+    is_first = all(env.get(name, "0") == "0" for name in ("PMI_RANK", "PMIX_RANK"))
+    if is_the_shells and is_first and not is_anothers:
+        names += "PMI_SIZE", "PMI_RANK", "PMIX_RANK"
+    return {name: value for name, value in env.items() if name not in names}
 
 
 def variables_of(launcher: Launcher) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ Launchers nest in either order, and their variables are inherited or exported by
 that is present is weighed. A "set" here is one launcher's variables, read into an `Evidence`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rankmap._core.errors import LauncherError
@@ -30,6 +30,7 @@ class Starter(NamedTuple):
 
     daemon: str
     env: Mapping[str, str]
+    pid: int = 0
 
 
 FindStarter = Callable[[], Starter | None]
@@ -65,8 +66,8 @@ def _within(
 ) -> Launch:
     """The place of a rank in a world of several, for which only some sets of variables speak.
 
-    `in_doubt` rests only on which sets are present and on job sizes. All ranks share those, so all
-    turn to the transport or none does.
+    `in_doubt` rests only on which sets are present and on job sizes, which a launcher gives all of
+    its ranks alike. `Job.seconds_to_ask` allows for a rank whose own were changed.
     """
     fitting = [each for each in sets if _may_be_of(each, world)]
     in_doubt = all(world.is_mpi and each.launcher.starts == "torch" for each in fitting)
@@ -79,14 +80,38 @@ def _within(
         ours = ours or fitting
     launch, chosen = _weigh(ours, starter) if ours else (_unknown(world.size), None)
     launch = launch._replace(job_size=max(launch.job_size, world.size))
-    if world.seen:
+    if world.seen and not _has_ranks_unseen(launch, chosen, world.seen):
         if launch.local_rank != world.seen.local_rank:
             launch, chosen = world.seen, None
         launch = launch._replace(local_size=world.seen.local_size, exact=True)
     else:
         _refuse_misfit(env, chosen)
-        launch = launch._replace(in_doubt=in_doubt)
+        launch = launch._replace(in_doubt=in_doubt and not world.seen)
     return _with_remarks(launch, chosen, fitting, remarks)
+
+
+def _has_ranks_unseen(launch: Launch, chosen: Evidence | None, seen: Launch) -> bool:
+    """Whether the launcher put more ranks on this node than the transport found there.
+
+    Ranks in containers of their own may share neither memory nor a host name, but do share GPUs.
+    """
+    if chosen is None or _is_second_hand(chosen) or chosen.local_rank >= launch.local_size:
+        return False
+    at_least = launch.local_size if launch.exact else chosen.local_rank + 1
+    return at_least > seen.local_size
+
+
+def settles(env: Mapping[str, str], world: World) -> bool:
+    """Whether a rank with these variables answers, or raises, without asking the other ranks."""
+    try:
+        return not locate(env, world._replace(rank=None, seen=None)).in_doubt
+    except LauncherError:
+        return True
+
+
+def must_ask(env: Mapping[str, str], world: World, beside: Iterable[Mapping[str, str]]) -> bool:
+    """Whether to ask the other ranks. It is no use if one of those `beside` this one won't come."""
+    return not any(settles(each, world) for each in (env, *beside))
 
 
 def _read_all(env: Mapping[str, str], world_size: int | None) -> tuple[list[Evidence], list[str]]:

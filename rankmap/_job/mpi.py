@@ -3,15 +3,17 @@
 import sys
 import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
+from hashlib import blake2b
 from typing import Any
 
 from rankmap._core.errors import LauncherError, RankFailedError
 from rankmap._core.records import Launch
 from rankmap._job.job import Job, is_running
 from rankmap._job.launchers import World
-from rankmap._job.team import Message, Team, Transport, Wait
+from rankmap._job.team import Message, RefusedError, Team, Transport, Wait
 from rankmap._job.vote import VotingTeam
 
 _MOST_NEWS = 1000
@@ -22,10 +24,10 @@ class MpiTransport(Transport):
 
     uses_mpi = True
 
-    def __init__(self, comm: Any, unfinished: list[object]) -> None:
+    def __init__(self, comm: Any, job: Job, unfinished: list[object]) -> None:
         self._mpi = sys.modules["mpi4py.MPI"]
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
-        self._comm, self._unfinished = comm, unfinished
+        self._comm, self._job, self._unfinished = comm, job, unfinished
         self._all: Any = None
         self._node: Any = None
         self._has_met = self._is_stuck = False
@@ -44,26 +46,69 @@ class MpiTransport(Transport):
         """At the first call, make the private communicators, for all ranks and for this node's."""
         if self._all is not None:
             return None
+        node_key = self._job.node_key(is_one_launch=self.within_world)
         # Split blocks, so first see that every rank has come, and then that none has left since.
         self._finish([self._comm.Ibarrier()], wait)
         self._has_met = True
         first_to_leave = array("q", [self.size])
-        self._finish([self._ask_who_left(first_to_leave)], wait, first_to_leave)
+        self._finish([self._ask_for_the_lowest(first_to_leave)], wait, first_to_leave)
         if first_to_leave[0] < self.size:
             raise RankFailedError(
                 f"rank {first_to_leave[0]} left this call before the others came."
             )
-        # Unlike Dup, Split doesn't run the copy callbacks of the user's own attributes.
-        self._all = self._comm.Split(0, self.rank)
-        self._node = self._all.Split_type(self._mpi.COMM_TYPE_SHARED, self.rank)
+        with ExitStack() as undo:
+            # Unlike Dup, Split doesn't run the copy callbacks of the user's own attributes.
+            private = self._made(lambda: self._comm.Split(0, self.rank), wait, undo)
+            self._node = self._this_node(private, node_key, wait, undo)
+            self._all = private
+            undo.pop_all()
         if not self.spans_world:
             return None
         here, world = self._world_ranks(self._node), self._mpi.COMM_WORLD
         rank, size = world.Get_rank(), world.Get_size()
-        seen = Launch(here.index(rank), len(here), True, size, "Split_type")
+        seen = Launch(here.index(rank), len(here), True, size, "MPI")
         return World(size, rank, True, seen)
 
-    def _ask_who_left(self, answer: "array[int]") -> Any:
+    def _this_node(self, private: Any, node_key: str, wait: Wait, undo: ExitStack) -> Any:
+        """The ranks that can share memory are on one node, but a node may have several such groups.
+
+        Some builds of MPICH and Open MPI leave each rank alone there. So groups with one key join.
+        """
+        own = array("B", blake2b(node_key.encode(), digest_size=8).digest())
+        with ExitStack() as passing:
+            split = partial(private.Split_type, self._mpi.COMM_TYPE_SHARED, self.rank)
+            self._made(split, wait, passing).Bcast(own)
+        every = own * self.size
+        private.Allgather(own, every)
+        keys = array("q", every.tobytes())
+        if len(set(keys)) == 1:
+            return private
+        return self._made(lambda: private.Split(keys.index(keys[self.rank]), self.rank), wait, undo)
+
+    def _made(self, make: Callable[[], Any], wait: Wait, undo: ExitStack) -> Any:
+        """A new communicator, on every rank or on none. Closing `undo` frees it."""
+        made, handler = None, self._comm.Get_errhandler()
+        self._comm.Set_errhandler(self._mpi.ERRORS_RETURN)  # the program's own may abort
+        try:
+            made = make()
+            undo.callback(made.Free)
+        except self._mpi.Exception:
+            pass
+        finally:
+            self._comm.Set_errhandler(handler)
+            handler.Free()
+        first_to_fail = array("q", [self.rank if made is None else self.size])
+        self._finish([self._ask_for_the_lowest(first_to_fail)], wait, first_to_fail)
+        if first_to_fail[0] < self.size:
+            self._has_met = False
+            raise RefusedError(
+                f"MPI couldn't make a communicator for rankmap on rank {first_to_fail[0]}. It has "
+                "probably run out of communicators, of which MPICH has about 2,000.\nCall Free() "
+                "on those that the program has finished with, since Python doesn't."
+            )
+        return made
+
+    def _ask_for_the_lowest(self, answer: "array[int]") -> Any:
         return self._comm.Iallreduce(self._mpi.IN_PLACE, answer, self._mpi.MIN)
 
     def _finish(self, requests: list[Any], wait: Wait, *buffers: object) -> None:
@@ -106,7 +151,7 @@ class MpiTransport(Transport):
             self._unfinished.append(([self._all.Isend(text, rank) for rank in others], text))
         elif not self._has_met:
             me = array("q", [self.rank])
-            self._unfinished.append((self._ask_who_left(me), me))
+            self._unfinished.append((self._ask_for_the_lowest(me), me))
 
     def who_left(self) -> str:
         if self._all is None or not self._all.Iprobe():
@@ -117,7 +162,8 @@ class MpiTransport(Transport):
 
     def free(self) -> None:
         if self._all is not None and not self._is_stuck and not self._mpi.Is_finalized():
-            self._node.Free()
+            if self._node is not self._all:
+                self._node.Free()
             self._all.Free()
 
 
@@ -158,7 +204,7 @@ class MpiTeams:
                         "comm is an inter-communicator, whose two groups can't reduce together.\n"
                         "Pass comm.Merge()."
                     )
-                transport = MpiTransport(comm, self._unfinished)
+                transport = MpiTransport(comm, self._job, self._unfinished)
                 kept = VotingTeam(transport, self._job.learn), transport
                 comm.Set_attr(self._keyval, kept)
         return kept[0]

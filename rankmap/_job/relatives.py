@@ -16,7 +16,8 @@ from zlib import crc32
 from rankmap._core import processes
 from rankmap._core.records import Launch
 from rankmap._job import launcher_table
-from rankmap._job.job import Job, kernels_name
+from rankmap._job.job import Job
+from rankmap._job.starters import kernels_name
 
 XDIST_RUN = "PYTEST_XDIST_TESTRUNUID"
 _KEY = "rankmap job"

@@ -19,12 +19,12 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
-from rankmap._core import files
 from rankmap._core.errors import LauncherError, RankFailedError
 from rankmap._core.records import Launch
-from rankmap._core.text import host_name, node_name
+from rankmap._core.text import host_name
 from rankmap._job import store_steps, vote
 from rankmap._job.job import Job, has_meeting_place
+from rankmap._job.launcher_table import plain_number
 from rankmap._job.launchers import World
 from rankmap._job.store_server import StoreServer, tcp_store_under
 from rankmap._job.store_steps import NOTHING, peek
@@ -47,15 +47,16 @@ class Stores:
 
 
 class StoreTransport(Transport):
-    def __init__(self, store: Any, rank: int, size: int, spans_world: bool, stores: Stores) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, spans_world: bool, node: str, stores: Stores
+    ) -> None:
         self._old_words, self._server = stores.old_words, stores.server_of(store)
         self.rank, self.size, self.spans_world = rank, size, spans_world
         self.longest_wait = max(_LONGEST_WAIT, store.timeout.total_seconds())
         self._prefixed = sys.modules["torch.distributed"].PrefixStore
         self._lobby = self._prefixed("rankmap", store)
         self._store: Any = None
-        boot = files.read("/proc/sys/kernel/random/boot_id")
-        self._node = f"{node_name()} {boot}"  # separate hosts may all be "localhost"
+        self._node = node
         self._neighbours: dict[int, psutil.Process] = {}
         self._steps = self._calls = 0
         self._has_met = False
@@ -220,7 +221,8 @@ class StoreTeams:
                     "didn't make.\nPass group.WORLD, or a group from new_group."
                 ) from None
             is_world = dist.get_process_group_ranks(group) == list(range(dist.get_world_size()))
-            transport = StoreTransport(store, group.rank(), group.size(), is_world, self._stores)
+            place = group.rank(), group.size(), is_world, self._node_key(dist.get_world_size())
+            transport = StoreTransport(store, *place, self._stores)
             self._of_groups[group] = vote.VotingTeam(transport, self._job.learn)
         return self._of_groups[group]
 
@@ -237,7 +239,14 @@ class StoreTeams:
                 "don't say where they meet.\nPass comm=MPI.COMM_WORLD, or start the job with "
                 "torchrun."
             )
-        return JobTeam(StoreTransport(store, rank, size, True, self._stores), self._job)
+        transport = StoreTransport(store, rank, size, True, self._node_key(size), self._stores)
+        return JobTeam(transport, self._job)
+
+    def _node_key(self, world_size: int) -> str:
+        """A torch group may join the ranks of several launches, each of them smaller."""
+        launcher = self._job.launcher()
+        launched = launcher and plain_number(self._job.variables(), launcher.job_size)
+        return self._job.node_key(is_one_launch=(launched or world_size) >= world_size)
 
     def _rendezvous(self, dist: Any, call: str, seconds: float) -> tuple[Any, int, int]:
         """torch's own, which blocks where no launcher serves the store."""

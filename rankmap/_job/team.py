@@ -3,6 +3,7 @@
 A collective call runs inside `with team.call(name)`, and every rank takes the same steps there.
 """
 
+import math
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from rankmap._core.text import host_name
 from rankmap._job.launchers import World
 
 _T = TypeVar("_T")
+BRIEFLY = 5  # seconds
 
 
 class Team:
@@ -24,8 +26,8 @@ class Team:
     spans_world = False
     within_world = True  # false where the ranks come from several worlds, as after Spawn
 
-    def call(self, name: str, briefly: bool = False) -> "Team":
-        """`briefly` is for a rank that isn't sure that the others will come."""
+    def call(self, name: str, limit: float = math.inf) -> "Team":
+        """`limit` is the seconds to wait, for a rank that isn't sure that the others will come."""
         return self
 
     def __enter__(self) -> None:
@@ -105,6 +107,10 @@ class Message(NamedTuple):
 Wait = Callable[[Callable[[], object]], None]  # returns once its argument gives something true
 
 
+class RefusedError(Exception):
+    """A transport can't begin a call. Every rank raises this, so they are still in step."""
+
+
 class Transport(ABC):
     """No method blocks on another rank except through `wait`, which may raise."""
 
@@ -117,7 +123,10 @@ class Transport(ABC):
 
     @abstractmethod
     def enter(self, wait: Wait) -> World | None:
-        """Collective. A call begins. If a whole world has just met, return this rank's place."""
+        """Collective. A call begins. If a whole world has just met, return this rank's place.
+
+        RefusedError if it can't begin, which all the ranks then know.
+        """
 
     @abstractmethod
     def vote(self, ballot: "array[int]", message: Message | None, wait: Wait) -> Sequence[int]:

@@ -22,7 +22,7 @@ from rankmap._core.errors import RankFailedError, RankmapError, describe_error
 from rankmap._core.text import host_name, setting
 from rankmap._job import signals
 from rankmap._job.launchers import World
-from rankmap._job.team import Message, Pattern, Team, Transport
+from rankmap._job.team import Message, Pattern, RefusedError, Team, Transport
 
 TIMEOUT = "RANKMAP_TIMEOUT"
 WARNING_SECONDS = 60
@@ -114,15 +114,15 @@ class VotingTeam(Team):
         self.rank, self.size, self.uses_mpi = transport.rank, transport.size, transport.uses_mpi
         self.spans_world, self.within_world = transport.spans_world, transport.within_world
         self._lock = threading.RLock()
-        self._name, self._briefly = "", False
+        self._name, self._limit = "", math.inf
         self._depth = 0  # calls may nest, and only the outermost casts a last vote
         self._has_ended = False  # by a vote that failed
         self._wrong_setting: ValueError | None = None
         self._lost = ""  # why the ranks are out of step
 
-    def call(self, name: str, briefly: bool = False) -> Team:
+    def call(self, name: str, limit: float = math.inf) -> Team:
         if not self._depth:
-            self._name, self._briefly = name, briefly
+            self._name, self._limit = name, limit
         return self
 
     def __enter__(self) -> None:
@@ -138,7 +138,7 @@ class VotingTeam(Team):
     def _begin(self) -> None:
         if self._lost:
             raise RankFailedError(f"{self._lost}\n{_OUT_OF_STEP}")
-        limit = GRACE_SECONDS if self._briefly else self._transport.longest_wait
+        limit = min(self._limit, self._transport.longest_wait)
         try:
             limit, self._wrong_setting = min(limit, timeout()), None
         except ValueError as error:
@@ -176,6 +176,8 @@ class VotingTeam(Team):
         """Any way out of a step but its end puts the ranks out of step."""
         try:
             return step(*arguments, self._wait)
+        except RefusedError as error:
+            raise RankmapError(f"In {self._name}, {error}") from None
         except RankFailedError as error:
             self._lost = str(error)
         except BaseException as error:

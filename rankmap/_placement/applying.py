@@ -126,3 +126,19 @@ def keep_off_other_gpus(mine: Assignment, has_neighbours: bool, undo: ExitStack)
     is_needed = has_neighbours or mine.ordinals != (0,)
     warnings = [each.keep_to(mine.ordinals, is_needed, undo) for each in frameworks]
     return " ".join(filter(None, warnings))
+
+
+def left_behind(machine: Machine, mine: Assignment) -> str:
+    """A warning, if the frameworks hold arrays on a GPU that the policy didn't give this rank."""
+    for gpu in machine.visible_gpus().gpus:
+        allocators = [] if gpu in mine.gpus else _frameworks.allocators_on(machine, gpu)
+        for framework, ordinal in allocators:
+            usage = framework.usage(ordinal)
+            if usage.held > usage.cached:
+                return (
+                    f"bind moves this rank to GPU {mine.gpus[0].number}, but it holds "
+                    f"{size(usage.held - usage.cached)} of {framework.name}'s arrays on "
+                    f"{gpu_on_host(gpu)}, where they stay. Call bind before making any array, or "
+                    "pass device= to stay there."
+                )
+    return ""

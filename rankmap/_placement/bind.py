@@ -47,10 +47,11 @@ def bind(
     need: Size | None = None,
     wait: float = 0,
 ) -> Device:
-    """Make this rank's GPU current in the calling thread, and return it. Collective.
+    """Make this rank's GPU current, and return it. Collective.
 
-    A second call stays on that device unless it names another. A call that fails leaves the
-    environment and the CPU affinity as they were.
+    That holds in the calling thread, and in the threads that start later. A second call stays on
+    that device unless it names another. A call that fails leaves the environment and the CPU
+    affinity as they were.
 
     Args:
         comm: The ranks that bind together: an mpi4py communicator or a torch process group. With
@@ -120,6 +121,8 @@ def bind(
         undo.pop_all()
     if earlier and earlier.claimed and earlier.thread == binding.thread and not is_renewal:
         give_up(state.claims, set(earlier.assignment.gpus) - set(binding.assignment.gpus))
+    if binding.assignment.ordinal and not state.machine.simulated:
+        PROCESS.new_threads.follow()
     for listener in list(state.listeners):
         listener(binding.assignment)
     return bound
@@ -186,7 +189,7 @@ def _renew(
 def _with_what_is_fixed(
     state: State, launch: Launch, wanted: Request, named: Assignment | None, policy: str
 ) -> Request:
-    """A device that was named is fixed. So is one that was handed down, unless more is asked."""
+    """A device that was named is fixed. So is one that the rank has, unless more is asked."""
     fixed = None
     if named and named.gpu:
         ordinal = visible_ordinal(state.machine, named)  # it may have come from another process
@@ -196,6 +199,10 @@ def _with_what_is_fixed(
         fixed = named
     elif handed := own.handed_down(state.machine, launch):
         fixed = handed if _serves(handed, wanted.gpus, policy) else None
+    if not (fixed or named) and wanted.gpus:
+        fixed = own.from_the_launcher(state.machine, launch, wanted.gpus)
+    if not (fixed or named) and wanted.gpus == 1 and policy is _CYCLIC:
+        fixed = own.made_current(state.machine, launch)
     if fixed is None:
         return wanted
     gpus = 0 if fixed.abstains else len(fixed.gpus) or 1
@@ -256,6 +263,8 @@ def _apply(
         applying.preflight(caller, mine.gpu)
         team.barrier()
     if is_real and mine.gpu:
+        if binding.policy and not is_renewal and (left := applying.left_behind(machine, mine)):
+            warnings.warn(left, RuntimeWarning, stacklevel=4)
         unseen.note_use(caller, mine.gpu)
         applying.make_current(mine.gpu, mine.ordinal, undo)
     has_neighbours = caller.launch.local_size > 1 or bool(binding.claimed)

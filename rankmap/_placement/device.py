@@ -1,5 +1,6 @@
 """Which GPU is this rank's."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from rankmap._core.errors import NoDeviceError, RankmapError, import_extra, publ
 from rankmap._core.records import Assignment, Gpu, Launch, PolicyPosition
 from rankmap._core.text import count, host_name, node_name, plain
 from rankmap._job.signals import collective
-from rankmap._job.team import ALONE, Team
+from rankmap._job.team import ALONE, BRIEFLY, Team
 from rankmap._job.teams import Comm
 from rankmap._node.machine import Machine
 from rankmap._placement.own import by_default, own_assignment
@@ -94,7 +95,8 @@ class Device:
         """Find this GPU in torch, by its UUID.
 
         Returns:
-            torch's device. For the CPU and for a simulated GPU it is `cpu`.
+            torch's device. It is `cpu` for the CPU, for a simulated GPU, and for an Intel GPU
+            that this torch can't use and no mask names.
 
         Raises:
             NoDeviceError: This process doesn't see the GPU.
@@ -107,8 +109,10 @@ class Device:
             torch = import_extra("torch", "torch", "to_torch")
         if self._assignment.gpu is None or self.simulated:
             return torch.device("cpu")
-        prefix = _vendors.of(self.kind).labels.device_prefix
-        return torch.device(prefix, visible_ordinal(PROCESS.state().machine, self._assignment))
+        vendor, machine = _vendors.of(self.kind), PROCESS.state().machine
+        if vendor.why_passed_over(machine.env):  # torch was imported after this device was chosen
+            return torch.device("cpu")
+        return torch.device(vendor.labels.device_prefix, visible_ordinal(machine, self._assignment))
 
     def to_cupy(self) -> Any:
         """Find this GPU in cupy, by its UUID.
@@ -207,14 +211,14 @@ def physical_device(
     """
     team = PROCESS.teams.of(comm)
     if local_rank is None:
-        with only_if_in_doubt(team).call("physical_device"):
+        with call_if_in_doubt(team, "physical_device"):
             state = PROCESS.state()
             return _device(state, own_assignment(state, state.job.locate(team)), require_gpu)
     try:
         number = whole_number("local_rank", local_rank, 0)
     except (TypeError, ValueError) as error:
         # The ranks that passed none are waiting for this one. Those that passed one aren't.
-        with suppress(RankmapError), only_if_in_doubt(team).call("physical_device", briefly=True):
+        with suppress(RankmapError), call_if_in_doubt(team, "physical_device", BRIEFLY):
             raise error
         raise
     state = PROCESS.state()
@@ -247,15 +251,16 @@ def own_devices(comm: Comm = None) -> tuple[Device, ...]:
         [0, 1]
     """
     team = PROCESS.teams.of(comm)
-    with only_if_in_doubt(team).call("own_devices"):
+    with call_if_in_doubt(team, "own_devices"):
         state = PROCESS.state()
         mine = own_assignment(state, state.job.locate(team))
         return tuple(Device(each, state.machine.simulated) for each in mine.one_by_one())
 
 
-def only_if_in_doubt(team: Team) -> Team:
-    """The team, if only messages can tell this rank's place. Otherwise none need be sent."""
-    return team if PROCESS.job.must_ask(team) else ALONE
+def call_if_in_doubt(team: Team, name: str, limit: float = math.inf) -> Team:
+    """As `team.call`, if only messages can tell this rank's place. Otherwise none need be sent."""
+    seconds = PROCESS.job.seconds_to_ask(team)
+    return team.call(name, min(seconds, limit)) if seconds else ALONE
 
 
 def visible_devices() -> tuple[Device, ...]:

@@ -93,7 +93,7 @@ class _Step(NamedTuple):
     granted: tuple[tuple[int, Seat], ...] = ()  # each with its rank
 
     def choices(self, rank: int, wish: Wish) -> list[Seat]:
-        """The seats that have room, with the freest first and an integrated GPU last."""
+        """The seats that have room, with the freest first."""
         own = {seat.gpu for taker, seat in self.granted if taker == rank}
         in_use = Counter(seat.gpu for _, seat in self.granted)
         scores = {}
@@ -102,7 +102,7 @@ class _Step(NamedTuple):
             is_barred = is_taken or seat.obstacle
             if not is_barred and (room := self.ledger.claimable(seat)) >= wish.need:
                 part = room // (1 + self.ledger.open_claimants(seat))
-                scores[place] = bool(seat.gpu and seat.gpu.integrated), -part, in_use[seat.gpu]
+                scores[place] = -part, in_use[seat.gpu]
         return [wish.seats[place] for place in sorted(scores, key=scores.__getitem__)]
 
     def after(self, rank: int, seat: Seat, need: int) -> "_Step":

@@ -96,7 +96,7 @@ class Nearness:
         def cost(place: int) -> tuple[object, ...]:
             cpus, crowd = near[place], [taken[step] for step in paths[place]]
             is_full = load[cpus] >= cores[cpus]
-            return groups[place][0].integrated, not cores[cpus], is_full, crowd[:3], sum(crowd)
+            return not cores[cpus], is_full, crowd[:3], sum(crowd)
 
         left = list(range(len(groups)))
         for _ in range(odd):

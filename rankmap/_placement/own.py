@@ -1,13 +1,22 @@
-"""The device that a rank has without choosing anew: bound, handed down, or the default one."""
+"""The device that a rank has without choosing anew: bound, handed down, current, or the default."""
 
 import re
 from typing import Any
 
-from rankmap._core.records import ABSTAINS, Assignment, Launch, PolicyPosition, VisibleGpus
+from rankmap import _frameworks
+from rankmap._core.records import (
+    ABSTAINS,
+    Assignment,
+    GpuCount,
+    Launch,
+    PolicyPosition,
+    VisibleGpus,
+)
 from rankmap._core.text import count
 from rankmap._job import launcher_table
-from rankmap._job.job import torchs_size
+from rankmap._job.launcher_table import RAY, RAYS_DEVICE
 from rankmap._node.machine import Machine
+from rankmap._placement import ray
 from rankmap._placement.plan import POLICIES, plan_node
 from rankmap._placement.process import PROCESS, Inheritance, State
 from rankmap._placement.requests import Request
@@ -20,17 +29,18 @@ _NOTE = re.compile(r"(\w+|-) ([0-9]{1,9}) ([0-9]{1,9}) ([0-9,/]+|-) (.*)", re.DO
 
 
 def own_assignment(state: State, launch: Launch) -> Assignment:
-    """What this thread, its process or its parent is bound to; or else the default policy's."""
-    return given(state, launch) or by_default(state.machine, launch)
+    """What the rank was given, or a lone process has made current; or else the default policy's."""
+    machine = state.machine
+    return given(state, launch) or made_current(machine, launch) or by_default(machine, launch)
 
 
 def given(state: State, launch: Launch) -> Assignment | None:
-    binding = state.binding()
-    return binding.assignment if binding else handed_down(state.machine, launch)
+    machine = state.machine
+    return state.bound() or handed_down(machine, launch) or from_the_launcher(machine, launch)
 
 
 def by_default(machine: Machine, launch: Launch) -> Assignment:
-    request = Request(machine.visible_gpus(), local_rank=launch.local_rank or 0)
+    request = Request(machine.visible_gpus().for_policies(), local_rank=launch.local_rank or 0)
     return plan_node("cyclic", launch, [request])[request.local_rank]
 
 
@@ -40,6 +50,32 @@ def handed_down(machine: Machine, launch: Launch) -> Assignment | None:
         return inherited
     note = machine.env.get(NOTE_VARIABLE)
     return left_to(machine.visible_gpus(), launch, note) if note else None
+
+
+def from_the_launcher(machine: Machine, launch: Launch, gpus: GpuCount = 1) -> Assignment | None:
+    """The GPUs that Ray Train chose for this worker. Its mask shows the other workers' too."""
+    env = PROCESS.job.variables()
+    if RAYS_DEVICE not in env or NOTE_VARIABLE in machine.env:  # a narrower mask has new ordinals
+        return None
+    if RAY not in launcher_table.present(env):
+        return None
+    if env[RAYS_DEVICE] == "cpu":
+        return None if machine.simulated else Assignment(reason="Ray Train gave it no GPU")
+    return ray.assignment(env, machine.visible_gpus(), launch, gpus)
+
+
+def made_current(machine: Machine, launch: Launch) -> Assignment | None:
+    """The GPU that a lone process has put this thread on. Every thread starts on ordinal 0."""
+    if launch.job_size > 1 or machine.simulated:
+        return None
+    visible = machine.visible_gpus()
+    if len(visible.gpus) < 2 or not machine.has_started(visible.gpus[0]):
+        return None
+    if not (ordinal := _frameworks.current_ordinal(visible.gpus[0].kind)):
+        return None
+    among = f"{count(len(visible.gpus), 'GPU')} {visible.origin}"
+    reason = f"the program made it current, as ordinal {ordinal} of {among}"
+    return visible.assign(visible.gpus[ordinal : ordinal + 1], reason)
 
 
 def among_own(state: State, launch: Launch, named: Assignment) -> Assignment:
@@ -83,8 +119,7 @@ def _inherited(machine: Machine) -> Assignment | None:
     if inheritance is None or inheritance.simulated != machine.simulated:
         return None
     world = PROCESS.job.world()
-    is_in_a_job = (world and world.size > 1) or torchs_size() > 1
-    if is_in_a_job or inheritance.variables != _launcher_variables():
+    if (world and world.size > 1) or inheritance.variables != _launcher_variables():
         return None
     parents = inheritance.assignment
     seen = {gpu: n for gpu in parents.gpus if (n := machine.ordinal(gpu)) is not None}

@@ -26,6 +26,7 @@ from rankmap._node.slurm import gives_each_task_gpus
 from rankmap._placement import freest
 from rankmap._placement.device import insist_on_gpu
 from rankmap._placement.plan import POLICIES, plan_node
+from rankmap._placement.process import PROCESS
 from rankmap._placement.requests import NodeRequests, Request
 
 _POLL_SECONDS = 0.5
@@ -132,7 +133,7 @@ def _gather(caller: Caller, policy: str, own: Request) -> tuple[list[Request], b
     else:
         masks_matter = own.gpus != 0
     if masks_matter:
-        own = own._replace(visible=machine.visible_gpus())
+        own = own._replace(visible=machine.visible_gpus().for_policies())
     if reads_cores:
         own = with_cores(machine, own)
     if rule.reads_topology or any_wants_several:
@@ -311,7 +312,11 @@ class Notice:
         limit = "" if math.isinf(left) else f" up to {left:.0f} s"
         text = plain(f"rankmap: waiting{limit} for {awaited}")
         # Open MPI gives a rank a terminal even when its own output goes to a log.
-        if sys.stderr and sys.stderr.isatty() and not launcher_table.present(os.environ):
+        if (
+            sys.stderr
+            and sys.stderr.isatty()
+            and not launcher_table.present(PROCESS.job.variables())
+        ):
             if not self._has_shown:
                 self._stack.callback(_redraw, "")
             _redraw(text)

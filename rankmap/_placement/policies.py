@@ -64,12 +64,12 @@ def by_local_rank(visible: VisibleGpus, launch: Launch, policy: str = "cyclic") 
     numbering, local_rank, gpus = BY_NUMBER[policy], local_rank_of(launch), len(visible.gpus)
     if numbering.needs_local_size:
         place_among_all(launch, f"The {policy} policy")
-    ordinal = numbering.place_of(local_rank, launch.local_size, gpus)
+    place = numbering.place_of(local_rank, launch.local_size, gpus)
     rule = numbering.words.format(local_size=launch.local_size)
     among = f"{count(gpus, 'GPU')} {visible.origin}"
     reason = f"local rank {local_rank} ({launch.source}) {rule} {among}"
-    position = PolicyPosition(policy, ordinal, gpus)
-    return Assignment((visible.gpus[ordinal],), (ordinal,), reason, position)
+    mine = visible.assign([visible.gpus[place]], reason)
+    return mine._replace(position=PolicyPosition(policy, place, gpus))
 
 
 def _in_groups(

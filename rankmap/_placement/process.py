@@ -20,6 +20,7 @@ from rankmap._memory.claims import ClaimFolder, Claims
 from rankmap._memory.entries import Shift
 from rankmap._node.machine import LiveMachine, Machine
 from rankmap._node.recorded import Block, RecordedMachine, Recording
+from rankmap._placement.threads import NewThreads
 
 SIMULATE = "RANKMAP_SIMULATE"
 
@@ -71,6 +72,9 @@ class State:
         """The calling thread's, or else the one that any thread made last."""
         return getattr(self._threads, "binding", None) or self._latest
 
+    def bound(self) -> Assignment | None:
+        return binding.assignment if (binding := self.binding()) else None
+
     def remember(self, binding: Binding, is_renewal: bool, undo: ExitStack) -> None:
         undo.callback(setattr, self._threads, "binding", getattr(self._threads, "binding", None))
         self._threads.binding = binding
@@ -88,6 +92,7 @@ class Process:
         self.job = Job()  # the launcher and the other ranks stay real in a simulation
         self.teams = Teams(self.job)
         self.real = State(LiveMachine(), self.job, ClaimFolder())
+        self.new_threads = NewThreads(self.real.bound)
         self.inheritance: Inheritance | None = None
         self.simulated_blocks: WeakSet[Block] = WeakSet()  # those on a GPU, of any simulation
         self.swapped: list[State] = []  # such as the open `simulate` blocks, innermost last
@@ -123,7 +128,7 @@ def load(machine: str | os.PathLike[str]) -> Recording:
 
     recording = loading.load(machine)
     with suppress(LauncherError):  # the query that needs the launcher reports this
-        launch = launchers.locate(os.environ)
+        launch = launchers.locate(PROCESS.job.variables())
         if launch.local_size != launch.job_size:
             return recording.on_node(node_name())
     return recording

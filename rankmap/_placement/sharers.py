@@ -201,7 +201,7 @@ class Outsiders:
         others = [uuid for uuid in spans if uuid != own_uuid]
         places: list[int | None] = [None] * len(others)
         if others and before.position:
-            visible = machine.visible_gpus().gpus
+            visible = machine.visible_gpus().for_policies().gpus
             if len(visible) == before.position.gpus:
                 places = [place for place, gpu in enumerate(visible) if gpu.uuid in others]
         inside = max(1, self._ledger.ranks_on(pool.key))

@@ -73,7 +73,8 @@ def plan(node: NodeRequests) -> dict[int, Assignment]:
     if not remarks and all(each.gpus == 1 for each in ranks.values()):
         for rank, mine in dealt.items():
             if mine.gpu and not ranks[rank].fixed:
-                position = PolicyPosition("topology", mine.ordinal, len(ranks[rank].visible.gpus))
+                gpus = ranks[rank].visible.gpus
+                position = PolicyPosition("topology", gpus.index(mine.gpu), len(gpus))
                 dealt[rank] = mine._replace(position=position)
     return _completed(dealt, topology, spots, given, remarks)
 

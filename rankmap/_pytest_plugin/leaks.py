@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from rankmap import _frameworks, _vendors
 from rankmap._core.errors import RankmapError
-from rankmap._core.records import CONTEXT, MIB
+from rankmap._core.records import MIB
 from rankmap._placement.process import PROCESS
 
 # The growth that counts, by account. Outside the pools a runtime also keeps the kernels it loads.
@@ -16,7 +16,7 @@ _LEAST = {"simulated": 1, "pools": MIB, "outside": 16 * MIB}
 
 
 def _held() -> Counter[str]:
-    """This process's bytes by account, and its number of contexts. It opens none."""
+    """This process's bytes by account, and the estimate of its contexts. It opens none."""
     held = Counter(simulated=sum(block.nbytes for block in list(PROCESS.simulated_blocks)))
     if any(vendor.has_started() for vendor in _vendors.VENDORS):
         with suppress(RankmapError):
@@ -32,7 +32,7 @@ def _add_real(held: Counter[str]) -> None:
             held["pools"] += sum(pool.held - pool.cached for pool in pools)
             if own := machine.occupancy(gpu).held_by(lambda pid: pid == os.getpid()):
                 held["outside"] += own - sum(pool.held for pool in pools)
-                held["contexts"] += 1
+                held["contexts"] += machine.context_estimate(gpu)
 
 
 class Holdings:
@@ -80,5 +80,5 @@ class Holdings:
     def _growth(self) -> int:
         now, before = self._counted(), self._before
         growth = {name: min(now[name], self._after_call[name]) - before[name] for name in _LEAST}
-        growth["outside"] -= max(0, now["contexts"] - before["contexts"]) * CONTEXT
+        growth["outside"] -= max(0, now["contexts"] - before["contexts"])
         return sum(nbytes for name, nbytes in growth.items() if nbytes >= _LEAST[name])

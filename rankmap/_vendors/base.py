@@ -39,6 +39,7 @@ class Vendor(ABC):
     cap_variable = ""  # the variable, if any, that limits one process's device memory
     can_synchronize = False  # whether `synchronize` works; if not, the frameworks do it
     layout_variables: tuple[str, ...] = ()  # they aren't masks, but say what the devices are
+    has_a_current_gpu = True  # whether its runtime has, for each thread; if not, each framework has
     uuids_repeat = False  # whether another node's GPU may have the same UUID
 
     # Rules. These read nothing but their arguments, so recorded machines use them too.
@@ -156,6 +157,10 @@ class Vendor(ABC):
         env = self.as_started(env)
         return self.under_masks(node, self.order(node, env), env, host_name())
 
+    def why_passed_over(self, env: Mapping[str, str]) -> str:
+        """Why this program is left on the CPU though no mask says so, or ""."""
+        return ""
+
     @abstractmethod
     def memory(self, node: Node, gpu: Gpu) -> Reading | None:
         """A GPU's own memory. None for a unified GPU that only the host limits."""
@@ -222,6 +227,10 @@ class Vendor(ABC):
     @abstractmethod
     def make_current(self, gpu: Gpu, ordinal: int, undo: ExitStack) -> None:
         """Open a context on the GPU, make it this thread's, and push the way back on `undo`."""
+
+    def current_ordinal(self) -> int:
+        """The device that is current in this thread, or 0. It starts nothing."""
+        return 0
 
     def inside(self, ordinal: int) -> AbstractContextManager[None]:
         """Make an open device current for a while. Needed only if `may_be_open` is exact."""

@@ -14,7 +14,7 @@ from rankmap._job.teams import Comm
 from rankmap._placement.device import (
     Device,
     assignment_of,
-    only_if_in_doubt,
+    call_if_in_doubt,
     physical_device,
     visible_devices,
     visible_ordinal,
@@ -48,7 +48,7 @@ def parse_devices(spec: Any, comm: Comm = None) -> tuple[Device, ...]:
         [1, 0]
     """
     team = PROCESS.teams.of(comm)
-    with only_if_in_doubt(team).call("parse_devices"):
+    with call_if_in_doubt(team, "parse_devices"):
         devices = [device for entry in entries(spec) for device in _resolve(entry, comm)]
         return tuple(dict.fromkeys(devices))
 

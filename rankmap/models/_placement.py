@@ -335,16 +335,12 @@ def _candidates(
     if len(own.gpus) > 1 or not own.position or own.position.policy not in policies.BY_NUMBER:
         return own.one_by_one()
     # Ranks that can't talk would all take the freest GPU, so the GPUs are dealt out.
-    cards = [each for each in named if each.gpu and not each.gpu.integrated]
-    if 0 < len(cards) < len(named):
-        # All the ranks go on the cards, and one keeps an integrated GPU to fall back on.
-        place = launch.local_rank % len(cards)
-        card = cards[place]._replace(position=PolicyPosition("cyclic", place, len(cards)))
-        return [card, own] if own.gpu.integrated else [card]
     policy, _, gpus = own.position
     ranks_at = policies.BY_NUMBER[policy].ranks_at
-    spare = [place for place in range(gpus) if not ranks_at(place, launch.local_size, gpus)]
+    cards = caller.machine.visible_gpus().for_policies().gpus
+    spare = [gpu for n, gpu in enumerate(cards) if not ranks_at(n, launch.local_size, gpus)]
+    spare += (gpu for each in named for gpu in each.gpus if gpu not in cards)  # integrated ones
     mine = spare[launch.local_rank :: launch.local_size]
     # A spare GPU goes to just one rank, as if the node had a GPU for each.
     alone = PolicyPosition("cyclic", launch.local_rank, launch.local_size)
-    return [own, *(each._replace(position=alone) for each in ordered[1:] if each.ordinal in mine)]
+    return [own, *(each._replace(position=alone) for each in ordered[1:] if each.gpu in mine)]

@@ -3,6 +3,7 @@
 `torch.xpu`'s own Python code then runs. No tensor can be put on a GPU.
 """
 
+import threading
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import torch
 
 from tests.driver import level_zero
 
-current = [0]
+current = threading.local()
 fractions = defaultdict(lambda: 1.0)
 reserved, allocated = defaultdict(int), defaultdict(int)
 TOTAL = int(0.95 * (64 << 30))  # the driver keeps back a twentieth
@@ -33,8 +34,8 @@ vars(torch._C).update(
     _has_xpu=True,
     _xpu_init=level_zero.devices,
     _xpu_getDeviceCount=lambda: len(level_zero.devices()),
-    _xpu_getDevice=lambda: current[0],
-    _xpu_setDevice=lambda ordinal: current.__setitem__(0, ordinal),
+    _xpu_getDevice=lambda: getattr(current, "ordinal", 0),
+    _xpu_setDevice=lambda ordinal: setattr(current, "ordinal", ordinal),
     _xpu_memoryStats=_stats,
     _xpu_getMemoryFraction=fractions.__getitem__,
     _xpu_setMemoryFraction=lambda fraction, ordinal: fractions.__setitem__(ordinal, fraction),

@@ -43,7 +43,7 @@ LONE_TORCHRUN = "TORCHELASTIC_RUN_ID=a LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 WORLD_SIZ
         ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=8", 1, 8),
         (f"{ONE_TASK_EACH} {OPEN_MPI}", 2, 4),
         (f"{ONE_TASK_EACH} {TORCHRUN}", 1, 4),
-        (f"{SRUN} SLURM_PTY_PORT=1 {TORCHRUN}", 1, 4),
+        (f"{SRUN} SLURM_PTY_PORT=1", 0, 4),
         (f"{LONE_TORCHRUN} {MPICH}", 3, 4),
         (f"{SRUN} RANK=4 LOCAL_RANK=0 WORLD_SIZE=8", 0, 4),
         (f"{OPEN_MPI} RANK=0 LOCAL_RANK=0 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", 2, 4),
@@ -72,7 +72,7 @@ def test_a_lone_process_is_local_rank_0(env):
 @pytest.mark.parametrize("env", ["", "SLURM_LOCALID=0", SRUN, OPEN_MPI])
 def test_a_launcher_of_another_job_size_is_not_trusted(env):
     assert locate(variables(env), 4).local_rank is None
-    split = Launch(3, 4, True, 4, "Split_type")
+    split = Launch(3, 4, True, 4, "MPI")
     assert locate(variables(env), 4, split)[:5] == split[:5]
 
 
@@ -149,10 +149,18 @@ def test_mpis_own_rank_says_which_set_is_stale():
     assert "SLURM_LOCALID (srun) gives another local rank than OMPI_" in launch.disagreement
 
 
-def test_what_the_transport_saw_outranks_every_variable():
-    launch = locate(variables(OPEN_MPI), 8, Launch(1, 2, True, 8, "Split_type"))
-    assert launch[:5] == (1, 2, True, 8, "Split_type")
-    assert "(Open MPI) gives another local rank than Split_type" in launch.disagreement
+def test_a_launcher_stands_against_a_transport_that_found_fewer_ranks():
+    assert locate(variables(OPEN_MPI), 8, Launch(0, 1, True, 8, "MPI"))[:3] == (2, 4, True)
+    flux = variables("FLUX_TASK_LOCAL_ID=2 FLUX_JOB_SIZE=8 FLUX_JOB_NNODES=2")
+    assert locate(flux, 8, Launch(0, 1, True, 8, "MPI"))[:3] == (2, 7, False)
+    exported = variables("RANK=2 LOCAL_RANK=2 LOCAL_WORLD_SIZE=8 WORLD_SIZE=8")
+    assert locate(exported, 8, Launch(2, 4, True, 8, "MPI"))[:3] == (2, 4, True)
+
+
+def test_otherwise_what_the_transport_saw_outranks_every_variable():
+    launch = locate(variables(OPEN_MPI), 8, Launch(1, 4, True, 8, "MPI"))
+    assert launch[:5] == (1, 4, True, 8, "MPI")
+    assert "(Open MPI) gives another local rank than MPI" in launch.disagreement
 
 
 # Each launcher's daemon, and its variables from a local rank, local size, rank and job size.
@@ -210,3 +218,56 @@ def test_a_stack_of_launchers_gives_the_true_local_rank_or_an_error(stack, expor
         assert local_size == 1 or not parents
     elif local_size > 1:
         assert launch.local_size >= local_size
+
+
+ODDITIES = st.one_of(
+    st.tuples(st.sampled_from(["unset", "garble"]), st.integers(0, 20)),
+    st.tuples(st.just("stray"), st.sampled_from(list(SETS))),
+    st.tuples(st.just("export"), st.integers(0, 4)),
+    st.tuples(st.just("clear"), st.none()),
+)
+
+
+def with_oddity(env, oddity, place):
+    kind, which = oddity
+    if kind == "clear":
+        return {}
+    if kind == "stray":
+        return env | variables(SETS[which].split(" ", 1)[1].format(*place))
+    if kind == "export":
+        return env | variables(f"RANK={place[2]} LOCAL_RANK={which} WORLD_SIZE={place[3]}")
+    name = [*env, "nothing"][which % (len(env) + 1)]
+    return env | {name: "x"} if kind == "garble" else {n: env[n] for n in env if n != name}
+
+
+@settings(max_examples=1500)
+@given(
+    st.lists(st.tuples(st.sampled_from(list(SETS)), places()), max_size=2),
+    st.sampled_from([None, "srun", "Open MPI", "Hydra", "MVAPICH"]),
+    st.lists(st.lists(ODDITIES, max_size=2), min_size=2, max_size=4),
+)
+def test_ranks_whose_variables_differ_all_ask_or_none_does(outer, innermost, oddities):
+    size, inherited, envs = len(oddities), {}, []
+    for name, place in outer:
+        if place[3] != size:  # a job of the same size would be the one that MPI runs in
+            inherited |= variables(SETS[name].split(" ", 1)[1].format(*place))
+    for rank, own in enumerate(oddities):
+        place = rank, size, rank, size
+        env = with_oddity(inherited, ("stray", innermost), place) if innermost else inherited
+        for oddity in own:
+            env = with_oddity(env, oddity, place)
+        envs.append(env)
+
+    asking = set()
+    for rank, env in enumerate(envs):
+        world, beside = World(size, rank), envs[:rank] + envs[rank + 1 :]
+        try:
+            launch = launchers.locate(env, world)
+        except LauncherError:
+            asking.add(False)
+            continue
+        asks = launch.in_doubt and launchers.must_ask(env, world, beside)
+        asking.add(asks)
+        if not asks and not launch.in_doubt:
+            assert launch.local_rank in (rank, None)
+    assert len(asking) == 1

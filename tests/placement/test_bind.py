@@ -53,8 +53,8 @@ def test_afterwards_every_query_speaks_of_the_bound_device(cluster):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(("isolate", "in_thread"), [(False, 0), (True, 1)])
-def test_a_new_thread_and_a_child(cluster, isolate, in_thread):
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_new_thread_and_a_child(cluster, isolate):
     code = f"""
         import subprocess, torch
         from concurrent.futures import ThreadPoolExecutor
@@ -70,7 +70,7 @@ def test_a_new_thread_and_a_child(cluster, isolate, in_thread):
         report([ThreadPoolExecutor().submit(uuid).result(), child, device.ordinal])
     """
     seen = cluster.nvidia(2).with_runtime().python(code)
-    assert seen == [uuid_of(in_thread), uuid_of(in_thread), 0 if isolate else 1]
+    assert seen == [uuid_of(1), uuid_of(int(isolate)), 0 if isolate else 1]
 
 
 @pytest.mark.any_mpi

@@ -43,7 +43,15 @@ def test_under_a_known_launcher_one_rank_may_ask_alone(cluster):
     assert cluster.nvidia(2).job(2, code) == [None, 1]
 
 
-def test_with_no_launcher_variables_mpi_is_asked_once(cluster):
+@pytest.mark.parametrize(
+    ("options", "source"),
+    [
+        ({"through": ["env", "-u", "MPI_LOCALRANKID", "-u", "MPI_LOCALNRANKS"]}, "MPI"),
+        ({"before": WITHOUT_LAUNCHER}, "MPI_LOCALRANKID"),
+    ],
+    ids=["never had any", "removed them"],
+)
+def test_with_no_launcher_variables_the_world_is_needed_once(cluster, options, source):
     code = """
         half = comm.Split(rank // 2)
         early = [failure(rankmap.physical_device, c) for c in (None, half)]
@@ -51,11 +59,10 @@ def test_with_no_launcher_variables_mpi_is_asked_once(cluster):
         assert rankmap.physical_device() == rankmap.physical_device(half) == device
         report([device.physical_index, device.reason, early])
     """
-    cluster.nvidia(2, nodes=2)
-    results = cluster.job(4, code, before=WITHOUT_LAUNCHER, launcher=on_nodes(2, 2, True))
+    results = cluster.nvidia(2, nodes=2).job(4, code, launcher=on_nodes(2, 2, True), **options)
     assert [index for index, _, _ in results] == [0, 0, 1, 1]
     for _, reason, early in results:
-        assert "(Split_type)" in reason
+        assert f"({source})" in reason
         assert all(error.startswith("LauncherError") and "local_rank=" in error for error in early)
 
 

@@ -1,7 +1,8 @@
-"""Real srun and sbatch, which scripts/slurm-check starts, over the stand-in driver."""
+"""Real srun, sbatch and salloc, which scripts/slurm-check starts, over the stand-in driver."""
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -126,3 +127,60 @@ def test_watch_ends_a_step_and_two_steps_logs_are_told_apart(cluster):
     assert [(job["size"], job["stopped_first"], "." in job["job"]) for job in jobs] == [
         (2, [1], False)
     ] * 2
+
+
+SHELLS = {"salloc": ["salloc"], "srun --pty": ["srun", "--pty"]}
+
+
+def typed_at(cluster, shell, gpus, line):
+    """Get an interactive shell of a job of 4 tasks, and type a line there."""
+    command = [*SHELLS[shell], "-n4", f"--gpus-per-node={gpus}"]
+    if shell != "salloc":
+        command.append("/bin/bash")
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, f"{line} > log 2>&1; exit\n".encode())
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
+    env = cluster.env | {"SHELL": "/bin/bash", "HOME": str(cluster.folder)}
+    try:
+        start = ["setsid", "--ctty", "--wait", *command]
+        done = subprocess.run(start, env=env, cwd=cluster.folder, timeout=120, **streams)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    log = (cluster.folder / "log").read_text()
+    assert done.returncode == 0, log
+    return log
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+@pytest.mark.parametrize("start", ["srun --overlap -n4", "mpirun -launcher fork -n 4"])
+@pytest.mark.parametrize(("gpus", "mib"), [(1, 1408), (4, 7552)])
+def test_a_job_that_an_interactive_shell_starts(cluster, shell, start, gpus, mib):
+    program = cluster.script(
+        """
+        early = [rankmap.physical_device().physical_index, rankmap.nbytes_avail_mapper()["device"]]
+        from mpi4py import MPI
+        comm = MPI.COMM_WORLD
+        assert comm.size == 4 and "SLURM_PTY_PORT" in os.environ
+        gpu = rankmap.physical_device(comm).physical_index
+        report([*early, gpu, rankmap.nbytes_avail_mapper(comm)["device"]])
+        """
+    )
+    typed_at(cluster, shell, gpus, f"{start} {sys.executable} {program}")
+    results = [json.loads((program.parent / f"{n}.json").read_text()) for n in range(4)]
+    assert results == [[rank % gpus, mib * MIB] * 2 for rank in range(4)]
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+@pytest.mark.parametrize("prefix", ["", "setsid --wait"])
+def test_a_program_that_is_typed_at_that_shell_is_a_lone_process(cluster, shell, prefix):
+    code = "import rankmap; print(rankmap.bind(policy='block').reason)"
+    assert "(a lone process) of 1" in typed_at(
+        cluster, shell, 4, f'{prefix} {sys.executable} -c "{code}"'
+    )
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_check_that_is_typed_at_that_shell(cluster, shell):
+    log = typed_at(cluster, shell, 1, f"{sys.executable} -m rankmap.check")
+    assert "1 rank on 1 node" in log

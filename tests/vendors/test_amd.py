@@ -158,13 +158,42 @@ RADEON = AmdGpu(9, 1, total=32 * GIB, target=110000)
 
 
 @pytest.mark.parametrize(
-    ("gpus", "warned"), [([RADEON, RYZEN], [[1]]), ([RYZEN, RADEON], [[0]]), ([RYZEN], [])]
+    ("gpus", "mask", "expected", "warned"),
+    [
+        ([RADEON, RYZEN], "0,1", 0, []),
+        ([RYZEN, RADEON], "0,1", 1, []),
+        ([RADEON, RYZEN], "1", 1, [[0, 1]]),
+        ([RYZEN], "0", 0, []),
+    ],
 )
-def test_check_warns_of_a_rank_on_an_integrated_gpu_beside_a_card(cluster, gpus, warned):
-    live = cluster.amd(*gpus).report("--record", "m.json", ranks=2)
-    for _, document in (live, cluster.report("--simulate", "m.json", "--ranks", 2)):
-        found = [each for each in document["findings"] if each["code"] == "integrated-gpu"]
-        assert [each["ranks"] for each in found] == warned
+def test_ranks_get_an_integrated_gpu_only_if_they_see_no_card(
+    cluster, gpus, mask, expected, warned
+):
+    env = {"ROCR_VISIBLE_DEVICES": mask}
+    live = cluster.amd(*gpus).report("--record", "m.json", ranks=2, env=env)
+    for _, document in (live, cluster.report("--simulate", "m.json", "--ranks", 2, env=env)):
+        assert [rank["device"]["physical_index"] for rank in document["ranks"]] == [expected] * 2
+        found = [f for f in document["findings"] if f["code"] in ("integrated-gpu", "idle-gpu")]
+        assert [f["ranks"] for f in found if f["code"] == "integrated-gpu"] == warned
+        assert warned or not found
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"policy": name} for name in ("cyclic", "block", "nearest", "topology", "freest")]
+    + [{"gpus": "all"}, {"isolate": True}],
+    ids=str,
+)
+def test_every_policy_passes_over_an_integrated_gpu(cluster, options):
+    code = f"""
+        early = rankmap.nbytes_avail_mapper().sharers["device"]
+        rankmap.bind(comm, **{options})
+        own = [each.physical_index for each in rankmap.own_devices()]
+        report([own, early, rankmap.nbytes_avail_mapper().sharers["device"]])
+    """
+    results = cluster.amd(RYZEN, RADEON, AmdGpu(8, 3, target=110000)).job(4, code)
+    assert {gpu for own, *_ in results for gpu in own} == {1, 2}
+    assert [early for _, early, _ in results] == [2] * 4
 
 
 @pytest.mark.torch

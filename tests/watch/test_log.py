@@ -179,7 +179,7 @@ def test_amds_own_use(cluster):
     """
     cluster.python(code)
     (rank,) = cluster.logs()[0]["ranks"]
-    assert (rank["peak"]["device"], rank["share"]["device"]) == (2 * GIB, 63 * GIB)
+    assert (rank["peak"]["device"], rank["share"]["device"]) == (2 * GIB, 63 * GIB - 24 * MIB)
 
 
 def test_no_context_is_opened_even_where_only_one_could_read_the_memory(cluster):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from rankmap._core import files
 from rankmap._core.errors import MemoryQueryError
@@ -99,6 +99,12 @@ class Amd(Vendor):
 
     def has_context(self, node: Node, gpu: Gpu) -> bool:
         return gpu.uuid in self._opened
+
+    def current_ordinal(self) -> int:
+        with suppress(DriverError):
+            if self.has_started() and runtime.is_hip_loaded():
+                return runtime.Hip().current()
+        return 0
 
     def make_current(self, gpu: Gpu, ordinal: int, undo: ExitStack) -> None:
         try:

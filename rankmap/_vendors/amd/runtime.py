@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rankmap._core.records import Gpu, Node
-from rankmap._vendors.base import DriverError
+from rankmap._vendors.base import DriverError, is_loaded
 from rankmap._vendors.masks import Mask, c_integer, means_none, numbered_gpu, only_match
 
 ROCR = "ROCR_VISIBLE_DEVICES"
@@ -110,6 +110,10 @@ class Hip:
         uuid = ctypes.create_string_buffer(16)
         self.call("hipDeviceGetUuid", uuid, ordinal)
         return uuid.raw
+
+
+def is_hip_loaded() -> bool:
+    return any(map(is_loaded, _NAMES))
 
 
 def _load() -> ctypes.CDLL:

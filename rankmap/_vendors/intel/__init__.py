@@ -1,6 +1,7 @@
 """Intel: Level Zero's Sysman for every query, asked in a helper process."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
@@ -26,7 +27,6 @@ class Intel(Vendor):
         name_prefix="Intel(R) ",
         mpi_queries=("MPIX_Query_ze_support",),
         collectives="xccl",
-        mixes_integrated=False,
     )
     signs = Signs(
         pci_vendor=0x8086,
@@ -38,6 +38,7 @@ class Intel(Vendor):
         integrated_at="0000:00:02.0",
     )
     layout_variables = visibility.HIERARCHY, visibility.BUS_ORDER
+    has_a_current_gpu = False
     uuids_repeat = True
     is_skipped_when_hidden = True
 
@@ -113,6 +114,18 @@ class Intel(Vendor):
         for name in names:
             self._already_read.setdefault(name, env.get(name, ""))
         return {**env, **self._already_read} if names else env
+
+    def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
+        if cause := self.why_passed_over(env):
+            return VisibleGpus((), cause)
+        return super().visible_gpus(node, env)
+
+    def why_passed_over(self, env: Mapping[str, str]) -> str:
+        """The usual builds of torch can't use these GPUs, which a desktop may well have."""
+        version = getattr(sys.modules.get("torch"), "version", None)
+        if version is None or getattr(version, "xpu", None) or visibility.names_gpus(env):
+            return ""
+        return "the imported torch is no XPU build, and so can't use this node's Intel GPU"
 
     def quiet_survey(self) -> Node | None:
         return self.last_resort()

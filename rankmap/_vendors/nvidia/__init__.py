@@ -288,6 +288,10 @@ class Nvidia(Vendor):
             is_taken = code == libcuda.DEVICE_UNAVAILABLE or (code and self.status(gpu).exclusive)
             raise cannot_bind(gpu, error, *(taken(self.labels) if is_taken else BROKEN)) from None
 
+    def current_ordinal(self) -> int:
+        driver = self._cuda.started()
+        return driver.current_ordinal() if driver else 0
+
     def inside(self, ordinal: int) -> AbstractContextManager[None]:
         return (self._cuda.started() or Driver()).inside(ordinal)
 

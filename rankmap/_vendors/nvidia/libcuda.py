@@ -35,6 +35,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
     "cuDevicePrimaryCtxRelease_v2": (c_int,),
     "cuCtxGetCurrent": (POINTER(c_void_p),),
+    "cuCtxGetDevice": (POINTER(c_int),),
     "cuCtxSetCurrent": (c_void_p,),
     "cuCtxSynchronize": (),
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
@@ -100,6 +101,11 @@ class Driver:
         context = c_void_p()
         self.call("cuCtxGetCurrent", byref(context))
         return context
+
+    def current_ordinal(self) -> int:
+        """0 too where this thread has no context, or one that has been destroyed."""
+        ordinal = c_int()
+        return 0 if self._library.cuCtxGetDevice(byref(ordinal)) else ordinal.value
 
     def open_contexts(self) -> list[int]:
         return [n for n in range(self._get("cuDeviceGetCount")) if self.context_state(n)]
