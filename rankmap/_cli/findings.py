@@ -183,7 +183,7 @@ def _of_gpu(
         yield (
             "integrated-gpu",
             f"GPU {gpu.physical_index} ({plain(gpu.name)}) is integrated in the CPU, and probably "
-            f"much slower than {numbered('GPU', cards)}. Leave it out of the mask.",
+            f"much slower than {numbered('GPU', cards)}. Add a card to the mask.",
         )
     if memory and memory.doubt:
         yield (

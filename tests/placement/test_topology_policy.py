@@ -223,7 +223,7 @@ FIXES = [
     ("uneven-sharing", {"machine": lambda cluster: cluster.nvidia(3)}, {"ranks": 3}, "multiple"),
     ("mask-entry-ignored", {MASK: "0,1,9", "ranks": 2}, {MASK: "0,1"}, "Remove"),
     ("exclusive-shared", {"machine": EXCLUSIVE}, {"ranks": 2}, "one rank for each"),
-    ("integrated-gpu", {"machine": INTEGRATED, "ranks": 1}, {MASK: "1"}, "mask"),
+    ("integrated-gpu", {"machine": INTEGRATED, "ranks": 1, MASK: "0"}, {MASK: "0,1"}, "mask"),
     (
         "gpu-busy",
         {"machine": lambda c: c.nvidia(Card(used=GIB), 1), "ranks": 1},
