@@ -37,7 +37,7 @@ class Meter:
     def sample(self, time: float) -> Sample:
         family = self._family.members()
         looks = self._ask_the_driver()
-        own = [_held_by(family, look) for look in looks]
+        own = [look.held_by(family.__contains__) for look in looks]
         readings = [look.reading for look in looks if look.reading]
         room = None
         with suppress(RankmapError):
@@ -78,13 +78,6 @@ class Meter:
                 # If that mark has moved, there was a peak between two samples.
                 total += resident if high_water == before.get(pid) else high_water
         return total or None
-
-
-def _held_by(family: set[int], look: Occupancy) -> int | None:
-    """gVisor lists all as pid 1's, and with no context a sampler can't tell that from the truth."""
-    if set(look.holders) == {1} and 1 not in family:
-        return None
-    return look.held_by(family.__contains__)
 
 
 class ExitWatcher(threading.Thread):
