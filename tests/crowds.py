@@ -38,7 +38,7 @@ class Counted:
 
 class Rank(StoreTransport):
     def __init__(self, store, rank, size):
-        super().__init__(store, rank, size, True, Stores())
+        super().__init__(store, rank, size, True, "this node", Stores())
         self.requests = []
         self._lobby = Counted(self._lobby, self.requests)
         self._prefixed = lambda name, on: Counted(dist.PrefixStore(name, on.store), self.requests)
