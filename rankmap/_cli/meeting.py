@@ -15,10 +15,11 @@ from rankmap._core.children import TimedOutError, call_within
 from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError
 from rankmap._core.records import Gpu, GpuStatus, Host, Node, Reading, VisibleGpus
 from rankmap._core.text import host_name
-from rankmap._job import launcher_table, launchers
+from rankmap._job import launcher_table, refusals
 from rankmap._job.job import has_meeting_place
 from rankmap._job.team import ALONE, Team
-from rankmap._node.machine import LiveMachine, Occupancy
+from rankmap._node.live import LiveMachine
+from rankmap._node.machine import Occupancy
 from rankmap._placement.process import PROCESS
 
 _MPI_SECONDS = 10  # for MPI_Init, where the GPU driver is known to hang
@@ -55,7 +56,7 @@ def meet(lone_needs_mpi: bool) -> Meeting:
         return Meeting(no_mpi=str(error).replace("\n", " "))
     mpi = sys.modules["mpi4py.MPI"]
     if not mpi.Is_initialized():
-        launchers.check_library(launcher, mpi.Get_library_version())
+        refusals.check_library(launcher, mpi.Get_library_version())
         with _unless_the_driver_hangs():
             mpi.Init()
     name, version = mpi.get_vendor()

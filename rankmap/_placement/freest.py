@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankmap._core.records import MOST_BYTES, PAGE, Assignment
 from rankmap._core.text import count, size
-from rankmap._job.launchers import place_among_all
+from rankmap._job.refusals import place_among_all
 from rankmap._memory.entries import Seat
 from rankmap._memory.ledger import Ledger
 from rankmap._placement import dealing, policies

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rankmap._core.records import Assignment, Launch
-from rankmap._job.launchers import local_rank_of
+from rankmap._job.refusals import local_rank_of
 from rankmap._memory.ledger import Ledger
 from rankmap._placement import dealing, freest, policies, whole_node
 from rankmap._placement.requests import NodeRequests, Request

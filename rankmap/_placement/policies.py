@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankmap._core.records import Assignment, Launch, PolicyPosition, VisibleGpus
 from rankmap._core.text import count, ranges
-from rankmap._job.launchers import local_rank_of, place_among_all
+from rankmap._job.refusals import local_rank_of, place_among_all
 from rankmap._placement import dealing, nearness
 from rankmap._placement.nearness import Group, Nearness
 from rankmap._placement.requests import NodeRequests, Request

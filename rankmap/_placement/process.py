@@ -18,7 +18,8 @@ from rankmap._job.teams import Teams
 from rankmap._memory.caller import Caller, PastUse
 from rankmap._memory.claims import ClaimFolder, Claims
 from rankmap._memory.entries import Shift
-from rankmap._node.machine import LiveMachine, Machine
+from rankmap._node.live import LiveMachine
+from rankmap._node.machine import Machine
 from rankmap._node.recorded import Block, RecordedMachine, Recording
 from rankmap._placement.threads import NewThreads
 

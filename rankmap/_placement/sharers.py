@@ -10,7 +10,7 @@ from dataclasses import replace
 from rankmap import _frameworks
 from rankmap._core import processes
 from rankmap._core.records import Assignment, Gpu, Reading
-from rankmap._job import launchers
+from rankmap._job import refusals
 from rankmap._memory import shares, unseen
 from rankmap._memory.caller import Caller
 from rankmap._memory.claimants import draws_on
@@ -48,7 +48,7 @@ def ledger_of(caller: Caller, mine: Assignment, disk: Reading | None = None) -> 
     members = Members(caller)
     ledger = read_ledger(caller, seats_of(mine), disk, members=members)
     if caller.team.within_world:
-        launchers.cross_check(caller.launch, list(ledger.present))
+        refusals.cross_check(caller.launch, list(ledger.present))
     ledger = ledger.taken(seat for seats in ledger.seats.values() for seat in seats)
     by_gpu = {each.gpu: each for each in mine.one_by_one()}
     outsiders, by_pool = Outsiders(caller, ledger, members), dict[str, list[Entry]]()

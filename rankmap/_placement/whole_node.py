@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankmap._core.records import Assignment, Launch, PolicyPosition, Site, Topology
 from rankmap._core.text import cpu_list, plain
-from rankmap._job.launchers import place_among_all
+from rankmap._job.refusals import place_among_all
 from rankmap._placement import dealing
 from rankmap._placement.nearness import Group, Nearness, choose_ports, nearest
 from rankmap._placement.requests import NodeRequests

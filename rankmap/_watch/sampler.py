@@ -18,7 +18,8 @@ from rankmap._core.errors import RankmapError
 from rankmap._core.processes import Family
 from rankmap._core.records import Gpu
 from rankmap._node import cgroups, host
-from rankmap._node.machine import LiveMachine, Occupancy
+from rankmap._node.live import LiveMachine
+from rankmap._node.machine import Occupancy
 from rankmap._watch import logfile
 from rankmap._watch.logfile import SECONDS, Sample
 

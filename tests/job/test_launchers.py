@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from rankmap import LauncherError
 from rankmap._core.records import Launch
 from rankmap._job import launchers
-from rankmap._job.launchers import Starter, World, cross_check, local_rank_of
+from rankmap._job.launchers import Starter, World
+from rankmap._job.refusals import cross_check, local_rank_of
 
 
 def locate(env, size, seen=None, rank=None, starter=None, **options):
