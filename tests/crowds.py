@@ -74,6 +74,8 @@ class Crowd(Rank):
         theirs = message
         if message and message.pattern == "broadcast":
             theirs = message._replace(data=pickle.dumps(None))
+        if message and message.pattern == "scatter":
+            theirs = message._replace(data=b"")
         for rank in range(1, self.size):
             store_steps.post(notebook, rank, f"node {rank // RANKS_ON_A_NODE}", ballot, theirs)
         for first in range(0, len(posted), 256):

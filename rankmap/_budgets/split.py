@@ -1,7 +1,7 @@
 """Dividing work to fit the ranks' GPUs."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from rankmap._core.errors import DoesNotFitError, Size, byte_count, whole_number
 from rankmap._core.text import host_name, size
@@ -49,10 +49,10 @@ def split(count: int, nbytes_each: Size, comm: Comm = None) -> range:
         if not team.has_comm and (place := PROCESS.job.place())[1] > 1:
             return _equal_run(count, capacity, *place, items)
         offers = team.gather((capacity, mine.abstains, host_name()))
-        bounds, shortage = team.broadcast(_divide(count, offers) if offers else ([], ""))
-        if shortage:
+        bounds, shortage = _divide(count, offers) if offers else ([], "")
+        if shortage := team.broadcast(shortage):
             raise DoesNotFitError(f"{items}: {shortage}.\n{_CURES}")
-        return range(bounds[team.rank], bounds[team.rank + 1])
+        return range(*team.scatter([bound for run in pairwise(bounds) for bound in run]))
 
 
 def _divide(count: int, offers: list[tuple[int, bool, str]]) -> tuple[list[int], str]:

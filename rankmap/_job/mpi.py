@@ -136,6 +136,10 @@ class MpiTransport(Transport):
         if pattern == "broadcast":
             self._finish([self._all.Ibcast(mine, message.root)], wait, mine)
             return [mine.tobytes()]
+        if pattern == "scatter":
+            part = array("B", bytes(width // self.size))
+            self._finish([self._all.Iscatter(mine, part)], wait, mine, part)
+            return [part.tobytes()]
         if pattern == "node":
             rows = mine * self._node.Get_size()
             self._finish([self._node.Iallgather(mine, rows)], wait, mine, rows)

@@ -56,6 +56,11 @@ class NodeTeam(Team):
     def broadcast(self, item: _T, root: int = 0) -> _T:
         return self.neighbours(item)[root]
 
+    def scatter(self, numbers: Sequence[int]) -> Sequence[int]:
+        numbers = self.broadcast(numbers)
+        each = len(numbers) // self.size
+        return numbers[self.rank * each : (self.rank + 1) * each]
+
 
 @contextmanager
 def meet(

@@ -19,6 +19,7 @@ NOTHING = b"-"
 # torch's server hangs up on a value of over 8 MiB. Its `multi_set` is no way round that: the server
 # begins one anew as each packet of it arrives, so the time grows with the square of its length.
 _PIECE = 1 << 20
+_BLOCK = 64  # the ranks whose parts of a scatter are under one key
 
 
 def peek(store: Any, key: str) -> bytes:
@@ -85,6 +86,9 @@ def collect(store: Any, step: int, rank: int, node: str, message: Message) -> li
     """What a message brings a rank, once its vote has passed."""
     if message.pattern == "gather" and rank != 0:
         return []
+    if message.pattern == "scatter":
+        block, place = divmod(rank, _BLOCK)
+        return _read(store, f"scattered/{block}", step)[place : place + 1]
     return _read(store, _key_of(node) if message.pattern == "node" else "delivery", step)
 
 
@@ -114,6 +118,11 @@ def _deliveries(
         yield "delivery", data
     elif pattern == "broadcast":
         yield "delivery", [data[root]]
+    elif pattern == "scatter":
+        width = len(data[0]) // len(data)
+        parts = [data[0][rank * width : (rank + 1) * width] for rank in range(len(data))]
+        for block, first in enumerate(range(0, len(parts), _BLOCK)):
+            yield f"scattered/{block}", parts[first : first + _BLOCK]
     elif pattern in ("minimum", "reduce"):
         operations, columns = (min, sum) if pattern == "reduce" else (min,), _columns(data)
         yield "delivery", [array("q", map(each, columns)).tobytes() for each in operations]

@@ -58,6 +58,10 @@ class Team:
     def broadcast(self, item: _T, root: int = 0) -> _T:
         return item
 
+    def scatter(self, numbers: Sequence[int]) -> Sequence[int]:
+        """This rank's part of rank 0's numbers, which are divided equally and in order."""
+        return numbers
+
     def on_any_rank(self, *conditions: bool) -> list[bool]:
         return [not absent for absent in self.minimum([not each for each in conditions])]
 
@@ -86,7 +90,7 @@ class Team:
 
 ALONE = Team()
 
-Pattern = Literal["minimum", "reduce", "node", "gather", "broadcast"]
+Pattern = Literal["minimum", "reduce", "node", "gather", "broadcast", "scatter"]
 
 
 class Message(NamedTuple):
@@ -97,6 +101,7 @@ class Message(NamedTuple):
     - node: the data of each rank on this node.
     - gather: every rank's data on rank 0, and nothing on the others.
     - broadcast: the data of `root`.
+    - scatter: the rank's own of the equal parts of rank 0's data.
     """
 
     pattern: Pattern

@@ -254,3 +254,6 @@ class VotingTeam(Team):
     def broadcast(self, item: _T, root: int = 0) -> _T:
         received: _T = self._send_object("broadcast", item if self.rank == root else None, root)[0]
         return received
+
+    def scatter(self, numbers: Sequence[int]) -> Sequence[int]:
+        return self._send_numbers("scatter", [] if self.rank else numbers)[0]

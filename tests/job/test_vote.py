@@ -20,6 +20,7 @@ STEPS = """
         assert team.neighbours("x" * 999 * rank) == ["x" * 999 * n for n in range(3)]
         assert team.gather([0] * rank) == ([] if rank else [[], [0], [0, 0]])
         assert team.broadcast(rank, 2) == 2
+        assert list(team.scatter([] if rank else range(6))) == [2 * rank, 2 * rank + 1]
         assert team.on_any_rank(rank == 1, False) == [True, False]
         assert (team.first_rank(rank > 0), team.first_rank(False)) == (1, None)
     report(error)
