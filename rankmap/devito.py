@@ -4,7 +4,6 @@ Importing this module imports neither Devito nor MPI. No other part of rankmap k
 """
 
 import inspect
-import math
 import sys
 import threading
 import traceback
@@ -28,7 +27,7 @@ from rankmap._job.teams import Comm
 from rankmap._memory.claiming import leave_record
 from rankmap._node.machine import Machine
 from rankmap._placement import own
-from rankmap._placement.device import Device, visible_ordinal
+from rankmap._placement.device import Device, call_if_in_doubt, visible_ordinal
 from rankmap._placement.own import own_assignment
 from rankmap._placement.process import PROCESS
 from rankmap._watch import ending
@@ -160,7 +159,8 @@ def _replacements(devito: SimpleNamespace) -> list[tuple[type, str, object]]:
     def apply(op: Any, *positional: Any, **given: Any) -> Any:
         before = _is_running.set(True)
         try:
-            return devito.apply(op, *positional, **given)
+            with own.as_a_detour(PROCESS.real):  # a deviceid is for this one run
+                return devito.apply(op, *positional, **given)
         finally:
             _is_running.reset(before)
 
@@ -335,13 +335,11 @@ def _learn_local_rank(comm: Comm) -> None:
     # What is wrong with the launcher is for a GPU Operator to report: a CPU one never needs it.
     team = PROCESS.teams.of(comm)
     try:
-        seconds = PROCESS.job.seconds_to_ask(team)
+        call = call_if_in_doubt(team, "Devito's Grid")
     except LauncherError:
-        seconds = BRIEFLY  # the others may be waiting, or may not
-    if seconds:
-        harmless = LauncherError if math.isinf(seconds) else RankmapError
-        with suppress(harmless), team.call("Devito's Grid", seconds):
-            team.barrier()
+        call = team.call("Devito's Grid", BRIEFLY)  # the others may be waiting, or may not
+    with suppress(RankmapError), call:
+        call.barrier()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import rankmap
 from rankmap._job import store_steps
+from rankmap._job.nodes import Whereabouts
 from rankmap._job.store import Stores, StoreTransport
 from rankmap._job.vote import VotingTeam
 from rankmap._placement.process import PROCESS
@@ -38,7 +39,7 @@ class Counted:
 
 class Rank(StoreTransport):
     def __init__(self, store, rank, size):
-        super().__init__(store, rank, size, True, "this node", Stores())
+        super().__init__(store, rank, size, True, Whereabouts(0), Stores())
         self.requests = []
         self._lobby = Counted(self._lobby, self.requests)
         self._prefixed = lambda name, on: Counted(dist.PrefixStore(name, on.store), self.requests)
@@ -139,8 +140,8 @@ def polls(seconds):
         "rank 0, for the others to come": (0, 0, "enter"),
         "another, for rank 0 to come": (1, 0, "enter"),
         "in the first step": (1, 0, "vote"),
-        "in a later step": (0, 1, "vote"),
-        "rank 0, for the others to leave": (0, 2, "leave"),
+        "in a later step": (0, 3, "vote"),
+        "rank 0, for the others to leave": (0, 4, "leave"),
     }
     with ThreadPoolExecutor(len(waits)) as pool:
         return dict(zip(waits, pool.map(lambda how: wait_at(*how), waits.values()), strict=True))

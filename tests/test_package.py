@@ -78,7 +78,7 @@ LAYERS = [
 # These decide from records alone, so their tests are tables.
 PURE = """
     _core/errors _core/fields _core/records
-    _node/schedulers _node/slurm _job/launcher_table _job/launchers _job/refusals
+    _node/schedulers _node/slurm _job/launcher_table _job/launchers _job/nodes _job/refusals
     _memory/entries _memory/ledger _memory/levels _memory/shares
     _placement/dealing _placement/freest _placement/nearness
     _placement/plan _placement/policies _placement/requests _placement/whole_node

@@ -13,6 +13,10 @@ EAGER_MODULES = 384 * MIB  # more, where CUDA loads every kernel at once. torch'
 MARGIN = 64 * MIB
 PAGE = 2 * MIB  # drivers hand out device memory in these
 
+# rankmap leaves a note beside a mask that it narrowed. With it, later calls know the rank's GPUs,
+# and count their sharers as the policy laid them out.
+NOTE_VARIABLE = "RANKMAP_NARROWED"
+
 # What holds some bytes. "cap" and "rlimit" are limits on one process's device and host memory.
 # "allocator" is a framework's own limit, and "preset" one of those that may never hold.
 # "grant" is what a scheduler allows a node's ranks, and "network" is a whole job's file system.

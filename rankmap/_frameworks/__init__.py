@@ -81,11 +81,17 @@ def allocators_on(machine: Machine, gpu: Gpu | None) -> list[tuple[Framework, in
     return [(each, ordinal) for each in built_for(gpu.kind)]
 
 
-def current_ordinal(kind: str) -> int:
-    """The device that this thread computes on. Call it only once the runtime has started."""
-    known = (each.current() for each in built_for(kind))
-    ordinal = next((each for each in known if each is not None), None)
-    return _vendors.of(kind).current_ordinal() if ordinal is None else ordinal
+def current_ordinal() -> int:
+    """The device that this thread computes on, or 0 if no runtime has started."""
+    for vendor in _vendors.VENDORS:
+        if vendor.has_started():
+            known = (each.current() for each in built_for(vendor.kind))
+            ordinal = next((each for each in known if each is not None), None)
+            if ordinal is None:
+                ordinal = vendor.current_ordinal()
+            if ordinal:
+                return ordinal
+    return 0
 
 
 def own_room(machine: Machine, gpu: Gpu, total: int) -> int:

@@ -6,19 +6,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
-from math import inf
 from typing import Any
 from zlib import crc32
 
 from rankmap._core import processes
+from rankmap._core.errors import LauncherError
 from rankmap._core.records import Launch
 from rankmap._core.text import host_name
 from rankmap._job import launcher_table, launchers, starters
 from rankmap._job.launcher_table import SRUN, Launcher
 from rankmap._job.launchers import Starter, World
+from rankmap._job.nodes import Whereabouts
 from rankmap._job.team import ALONE, Team
-
-_SECONDS_IN_DOUBT = 30
 
 
 class Job:
@@ -39,11 +38,15 @@ class Job:
             self._seen_by_torch = world
 
     def variables(self) -> Mapping[str, str]:
-        """The environment as the launchers left it. An interactive shell is no task of a step."""
+        """The environment as the launchers left it."""
         env: Mapping[str, str] = os.environ
         if self._overwritten:
             merged = {**os.environ, **self._overwritten}
             env = {name: value for name, value in merged.items() if value is not None}
+        return self._outside_a_shell(env)
+
+    def _outside_a_shell(self, env: Mapping[str, str]) -> Mapping[str, str]:
+        """An interactive shell has the variables of a step's task, but what it runs is no task."""
         if launcher_table.may_be_a_shells(env) and self._is_in_a_shell(env):
             return launcher_table.without_the_step(env)
         return env
@@ -69,25 +72,23 @@ class Job:
             env = {"WORLD_SIZE": str(torchs_size()), **env}
         return launchers.locate(env, self.world(team), lambda: self._starter, team.uses_mpi)
 
-    def seconds_to_ask(self, team: Team) -> float:
-        """How long to wait for the other ranks, if only they can tell this one's place; else 0.
+    def must_ask(self, team: Team) -> bool:
+        """Whether only the other ranks can tell this one's place.
 
-        It must be 0 on all ranks or on none, though a wrapper or the program may have changed one
-        rank's variables. So it also goes by those that it and its siblings were started with.
+        All ranks must answer alike, though a wrapper or the program may have changed one's
+        variables. So it also goes by those that it and its siblings were started with.
         """
         if not team.spans_world or not self.locate(team).in_doubt:
-            return 0
+            return False
         world, starter = self.world(team), self._starter
         assert world
-        for env in processes.environment(), starter.env if starter else {}:
+        started_with = processes.environment(), starter.env if starter else {}
+        for env in map(self._outside_a_shell, started_with):
             if launchers.settles(env, world):
                 self._recall(env)
-                return 0
-        beside = starters.environments_beside()
-        if not launchers.must_ask(self.variables(), world, beside):
-            return 0
-        # A launcher that gives local ranks started this one, so the other nodes' may have theirs.
-        return _SECONDS_IN_DOUBT if starter and not beside else inf
+                return False
+        beside = map(self._outside_a_shell, starters.environments_beside(starter))
+        return launchers.must_ask(self.variables(), world, beside)
 
     def _recall(self, env: Mapping[str, str]) -> None:
         for launcher in launcher_table.present(env):
@@ -137,9 +138,16 @@ class Job:
     def _starter(self) -> Starter | None:
         return starters.nearest()
 
-    def node_key(self, is_one_launch: bool) -> str:
-        """The same for a call's ranks on one node. Those of several launches have other daemons."""
-        return starters.node_key(self._starter if is_one_launch else None)
+    def whereabouts(self, is_one_launch: bool, world: World | None) -> Whereabouts:
+        """For a call that spans `world`, if any. Ranks of several launches have several daemons."""
+        starter, local_size = None, 0
+        # A rank that failed now would leave the others waiting. The call reports these later.
+        with suppress(LauncherError, OSError):
+            starter = self._starter
+            launch = world and launchers.locate(self.variables(), world, lambda: starter)
+            if launch and launch.exact and not launch.in_doubt:
+                local_size = launch.local_size
+        return starters.whereabouts(starter if is_one_launch else None, local_size)
 
     # Telling one job from another.
 

@@ -67,7 +67,7 @@ def _within(
     """The place of a rank in a world of several, for which only some sets of variables speak.
 
     `in_doubt` rests only on which sets are present and on job sizes, which a launcher gives all of
-    its ranks alike. `Job.seconds_to_ask` allows for a rank whose own were changed.
+    its ranks alike. `Job.must_ask` allows for a rank whose own were changed.
     """
     fitting = [each for each in sets if _may_be_of(each, world)]
     in_doubt = all(world.is_mpi and each.launcher.starts == "torch" for each in fitting)

@@ -4,15 +4,15 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from hashlib import blake2b
 from typing import Any
 
 from rankmap._core.errors import LauncherError, RankFailedError
 from rankmap._core.records import Launch
 from rankmap._job.job import Job, is_running
 from rankmap._job.launchers import World
+from rankmap._job.nodes import Whereabouts, join_node
 from rankmap._job.team import Message, RefusedError, Team, Transport, Wait
 from rankmap._job.vote import VotingTeam
 
@@ -46,70 +46,73 @@ class MpiTransport(Transport):
         """At the first call, make the private communicators, for all ranks and for this node's."""
         if self._all is not None:
             return None
-        node_key = self._job.node_key(is_one_launch=self.within_world)
+        world = self._mpi.COMM_WORLD
+        spanned = World(world.Get_size(), world.Get_rank()) if self.spans_world else None
+        own = self._job.whereabouts(self.within_world, spanned)
         # Split blocks, so first see that every rank has come, and then that none has left since.
         self._finish([self._comm.Ibarrier()], wait)
         self._has_met = True
-        first_to_leave = array("q", [self.size])
-        self._finish([self._ask_for_the_lowest(first_to_leave)], wait, first_to_leave)
-        if first_to_leave[0] < self.size:
-            raise RankFailedError(
-                f"rank {first_to_leave[0]} left this call before the others came."
-            )
+        if (first_to_leave := self._lowest(self._comm, self.size, wait)) < self.size:
+            raise RankFailedError(f"rank {first_to_leave} left this call before the others came.")
         with ExitStack() as undo:
             # Unlike Dup, Split doesn't run the copy callbacks of the user's own attributes.
-            private = self._made(lambda: self._comm.Split(0, self.rank), wait, undo)
-            self._node = self._this_node(private, node_key, wait, undo)
+            split = partial(self._comm.Split, 0, self.rank)
+            private = self._made(self._comm, split, wait, undo)
+            self._node = self._this_node(private, own, wait, undo)
             self._all = private
             undo.pop_all()
-        if not self.spans_world:
+        if spanned is None:
             return None
-        here, world = self._world_ranks(self._node), self._mpi.COMM_WORLD
-        rank, size = world.Get_rank(), world.Get_size()
-        seen = Launch(here.index(rank), len(here), True, size, "MPI")
-        return World(size, rank, True, seen)
+        here = self._world_ranks(self._node)
+        seen = Launch(here.index(world.Get_rank()), len(here), True, spanned.size, "MPI")
+        return spanned._replace(seen=seen)
 
-    def _this_node(self, private: Any, node_key: str, wait: Wait, undo: ExitStack) -> Any:
+    def _this_node(self, private: Any, own: Whereabouts, wait: Wait, undo: ExitStack) -> Any:
         """The ranks that can share memory are on one node, but a node may have several such groups.
 
-        Some builds of MPICH and Open MPI leave each rank alone there. So groups with one key join.
+        Some builds of MPICH and Open MPI leave each rank alone there. So a group takes its first
+        rank's whereabouts, and those decide which groups join.
         """
-        own = array("B", blake2b(node_key.encode(), digest_size=8).digest())
+        mine, groups = array("q", own), []
+        share_memory = partial(private.Split_type, self._mpi.COMM_TYPE_SHARED, self.rank)
         with ExitStack() as passing:
-            split = partial(private.Split_type, self._mpi.COMM_TYPE_SHARED, self.rank)
-            self._made(split, wait, passing).Bcast(own)
-        every = own * self.size
-        private.Allgather(own, every)
-        keys = array("q", every.tobytes())
-        if len(set(keys)) == 1:
-            return private
-        return self._made(lambda: private.Split(keys.index(keys[self.rank]), self.rank), wait, undo)
+            self._made(private, share_memory, wait, passing).Bcast(mine)
 
-    def _made(self, make: Callable[[], Any], wait: Wait, undo: ExitStack) -> Any:
-        """A new communicator, on every rank or on none. Closing `undo` frees it."""
-        made, handler = None, self._comm.Get_errhandler()
-        self._comm.Set_errhandler(self._mpi.ERRORS_RETURN)  # the program's own may abort
-        try:
+        def on_all(condition: bool) -> bool:
+            return bool(self._lowest(private, condition, wait))
+
+        def join(key: int) -> int:
+            groups.append(self._made(private, partial(_split_by, private, key), wait, undo))
+            return int(groups[-1].Get_size())
+
+        join_node(Whereabouts(*mine), on_all, join)
+        for group in groups[:-1]:
+            group.Free()
+        return groups[-1]
+
+    def _made(self, parent: Any, make: Callable[[], Any], wait: Wait, undo: ExitStack) -> Any:
+        """A new communicator, on every rank of `parent` or on none. Closing `undo` frees it."""
+        made, handler = None, parent.Get_errhandler()
+        parent.Set_errhandler(self._mpi.ERRORS_RETURN)  # the program's own may abort
+        with suppress(self._mpi.Exception):
             made = make()
-            undo.callback(made.Free)
-        except self._mpi.Exception:
-            pass
-        finally:
-            self._comm.Set_errhandler(handler)
-            handler.Free()
-        first_to_fail = array("q", [self.rank if made is None else self.size])
-        self._finish([self._ask_for_the_lowest(first_to_fail)], wait, first_to_fail)
-        if first_to_fail[0] < self.size:
+            undo.callback(lambda: made and made.Free())
+        parent.Set_errhandler(handler)
+        handler.Free()
+        first_to_fail = self._lowest(parent, self.rank if made is None else self.size, wait)
+        if first_to_fail < self.size:
             self._has_met = False
             raise RefusedError(
-                f"MPI couldn't make a communicator for rankmap on rank {first_to_fail[0]}. It has "
+                f"MPI couldn't make a communicator for rankmap on rank {first_to_fail}. It has "
                 "probably run out of communicators, of which MPICH has about 2,000.\nCall Free() "
                 "on those that the program has finished with, since Python doesn't."
             )
         return made
 
-    def _ask_for_the_lowest(self, answer: "array[int]") -> Any:
-        return self._comm.Iallreduce(self._mpi.IN_PLACE, answer, self._mpi.MIN)
+    def _lowest(self, comm: Any, number: int, wait: Wait) -> int:
+        lowest = array("q", [number])
+        self._finish([comm.Iallreduce(self._mpi.IN_PLACE, lowest, self._mpi.MIN)], wait, lowest)
+        return lowest[0]
 
     def _finish(self, requests: list[Any], wait: Wait, *buffers: object) -> None:
         try:
@@ -155,7 +158,8 @@ class MpiTransport(Transport):
             self._unfinished.append(([self._all.Isend(text, rank) for rank in others], text))
         elif not self._has_met:
             me = array("q", [self.rank])
-            self._unfinished.append((self._ask_for_the_lowest(me), me))
+            request = self._comm.Iallreduce(self._mpi.IN_PLACE, me, self._mpi.MIN)
+            self._unfinished.append((request, me))
 
     def who_left(self) -> str:
         if self._all is None or not self._all.Iprobe():
@@ -166,9 +170,18 @@ class MpiTransport(Transport):
 
     def free(self) -> None:
         if self._all is not None and not self._is_stuck and not self._mpi.Is_finalized():
-            if self._node is not self._all:
-                self._node.Free()
+            self._node.Free()
             self._all.Free()
+
+
+def _split_by(comm: Any, key: int) -> Any:
+    """A colour has 31 bits, of which two nodes of a large job might well have the same."""
+    high, low = divmod(key, 1 << 31)
+    coarse = comm.Split(high, comm.Get_rank())
+    try:
+        return coarse.Split(low, comm.Get_rank())
+    finally:
+        coarse.Free()
 
 
 class MpiTeams:

@@ -7,11 +7,13 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import pairwise
+from zlib import crc32
 
 from rankmap._core import files, processes
 from rankmap._core.text import host_name
 from rankmap._job import launcher_table
 from rankmap._job.launchers import Starter
+from rankmap._job.nodes import Whereabouts
 
 _TASK = "SLURM_TASK_PID"
 
@@ -30,27 +32,32 @@ def nearest() -> Starter | None:
     return None
 
 
-def node_key(starter: Starter | None) -> str:
-    """The same for the ranks of one node: the machine, and the daemon that started them there.
+def whereabouts(starter: Starter | None, local_size: int) -> Whereabouts:
+    """Slurm's daemon is one for each step, and so says less of the node than the machine does."""
+    kernel = files.read("/proc/sys/kernel/random/boot_id") or host_name()
+    daemon = starter.pid if starter and starter.daemon in launcher_table.MPI_DAEMONS else 0
+    return Whereabouts(_digest(kernel), _digest(host_name()), daemon, local_size)
 
-    An MPI launcher starts one daemon for each of the job's nodes, and numbers the local ranks
-    under it. Slurm's is one for each step, and so says less than the machine does.
+
+def _digest(name: str) -> int:
+    """Of 62 bits, so that no two nodes' are alike by chance."""
+    data = os.fsencode(name)
+    return crc32(data) << 30 ^ crc32(data[::-1])
+
+
+def environments_beside(starter: Starter | None) -> list[dict[str, str]]:
+    """Those with which this rank's siblings were started.
+
+    They are the daemon's other children. With no daemon they are the nearest that there are.
     """
-    boot = files.read("/proc/sys/kernel/random/boot_id")  # separate hosts may all be "localhost"
-    is_one_for_each_node = starter and starter.daemon in launcher_table.MPI_DAEMONS
-    return ascii([host_name(), boot, starter.pid if starter and is_one_for_each_node else 0])
-
-
-def environments_beside() -> list[dict[str, str]]:
-    """Those with which this rank's siblings were started, going up as far as the nearest daemon."""
     import psutil
 
     for child, parent in pairwise([os.getpid(), *processes.ancestors(os.getpid())]):
-        others = []
-        with suppress(psutil.Error):
-            others = [each.pid for each in psutil.Process(parent).children() if each.pid != child]
-        if others or kernels_name(parent) in launcher_table.DAEMONS:
-            return list(filter(None, map(processes.environment, others)))
+        if starter is None or parent == starter.pid:
+            with suppress(psutil.Error):
+                children = (each.pid for each in psutil.Process(parent).children())
+                if others := [pid for pid in children if pid != child]:
+                    return list(map(processes.environment, others))
     return []
 
 

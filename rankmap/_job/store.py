@@ -26,6 +26,7 @@ from rankmap._job import store_steps, vote
 from rankmap._job.job import Job, has_meeting_place
 from rankmap._job.launcher_table import plain_number
 from rankmap._job.launchers import World
+from rankmap._job.nodes import Whereabouts, join_node
 from rankmap._job.store_server import StoreServer, tcp_store_under
 from rankmap._job.store_steps import NOTHING, peek
 from rankmap._job.team import Message, Team, Transport, Wait
@@ -48,7 +49,7 @@ class Stores:
 
 class StoreTransport(Transport):
     def __init__(
-        self, store: Any, rank: int, size: int, spans_world: bool, node: str, stores: Stores
+        self, store: Any, rank: int, size: int, spans_world: bool, own: Whereabouts, stores: Stores
     ) -> None:
         self._old_words, self._server = stores.old_words, stores.server_of(store)
         self.rank, self.size, self.spans_world = rank, size, spans_world
@@ -56,7 +57,7 @@ class StoreTransport(Transport):
         self._prefixed = sys.modules["torch.distributed"].PrefixStore
         self._lobby = self._prefixed("rankmap", store)
         self._store: Any = None
-        self._node = node
+        self._own, self._node = own, ""
         self._neighbours: dict[int, psutil.Process] = {}
         self._steps = self._calls = 0
         self._has_met = False
@@ -72,15 +73,24 @@ class StoreTransport(Transport):
         with self._server.blamed(self.spans_world):
             self._server.announce(self._given, self._world_rank())
             self._store = self._prefixed(self._agree_on_a_name(wait), self._lobby)
-        space = ""
+        space, here = "", list[tuple[int, int, str]]()
         with suppress(OSError):
             space = os.readlink("/proc/self/ns/pid")
         me = Message("node", pickle.dumps((self.rank, os.getpid(), space)))
-        self.vote(array("q", [0]), me, wait)
+
+        def on_all(condition: bool) -> bool:
+            return bool(self.vote(array("q", [condition]), None, wait)[0])
+
+        def join(key: int) -> int:
+            self._node = str(key)
+            self.vote(array("q", [0]), me, wait)
+            here[:] = map(pickle.loads, self.deliver(me, 0, wait))
+            return len(here)
+
+        join_node(self._own, on_all, join)
         self._has_met = True
         with self._server.blamed(self.spans_world):
             self._server.learn(self._given, self.spans_world)
-        here = [pickle.loads(each) for each in self.deliver(me, 0, wait)]
         for rank, pid, their_space in here:
             if space and their_space == space:
                 with suppress(psutil.Error):
@@ -221,8 +231,9 @@ class StoreTeams:
                     "didn't make.\nPass group.WORLD, or a group from new_group."
                 ) from None
             is_world = dist.get_process_group_ranks(group) == list(range(dist.get_world_size()))
-            place = group.rank(), group.size(), is_world, self._node_key(dist.get_world_size())
-            transport = StoreTransport(store, *place, self._stores)
+            own = self._whereabouts(World(dist.get_world_size(), dist.get_rank(), False), is_world)
+            rank, size = group.rank(), group.size()
+            transport = StoreTransport(store, rank, size, is_world, own, self._stores)
             self._of_groups[group] = vote.VotingTeam(transport, self._job.learn)
         return self._of_groups[group]
 
@@ -239,14 +250,17 @@ class StoreTeams:
                 "don't say where they meet.\nPass comm=MPI.COMM_WORLD, or start the job with "
                 "torchrun."
             )
-        transport = StoreTransport(store, rank, size, True, self._node_key(size), self._stores)
-        return JobTeam(transport, self._job)
+        own = self._whereabouts(World(size, rank, False), spans_world=True)
+        return JobTeam(StoreTransport(store, rank, size, True, own, self._stores), self._job)
 
-    def _node_key(self, world_size: int) -> str:
+    def _whereabouts(self, world: World, spans_world: bool) -> Whereabouts:
         """A torch group may join the ranks of several launches, each of them smaller."""
-        launcher = self._job.launcher()
-        launched = launcher and plain_number(self._job.variables(), launcher.job_size)
-        return self._job.node_key(is_one_launch=(launched or world_size) >= world_size)
+        launched = None
+        with suppress(OSError):
+            launcher = self._job.launcher()
+            launched = launcher and plain_number(self._job.variables(), launcher.job_size)
+        is_one_launch = (launched or world.size) >= world.size
+        return self._job.whereabouts(is_one_launch, world if spans_world else None)
 
     def _rendezvous(self, dist: Any, call: str, seconds: float) -> tuple[Any, int, int]:
         """torch's own, which blocks where no launcher serves the store."""

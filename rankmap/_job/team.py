@@ -13,6 +13,7 @@ from rankmap._core.text import host_name
 from rankmap._job.launchers import World
 
 _T = TypeVar("_T")
+TIMEOUT = "RANKMAP_TIMEOUT"
 BRIEFLY = 5  # seconds
 
 

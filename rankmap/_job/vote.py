@@ -22,9 +22,8 @@ from rankmap._core.errors import RankFailedError, RankmapError, describe_error
 from rankmap._core.text import host_name, setting
 from rankmap._job import signals
 from rankmap._job.launchers import World
-from rankmap._job.team import Message, Pattern, RefusedError, Team, Transport
+from rankmap._job.team import TIMEOUT, Message, Pattern, RefusedError, Team, Transport
 
-TIMEOUT = "RANKMAP_TIMEOUT"
 WARNING_SECONDS = 60
 GRACE_SECONDS = 5  # how long a rank that has to leave waits to tell the others in good order
 # The longest pauses between looks. MPI's messages advance only while a rank looks, and a look costs

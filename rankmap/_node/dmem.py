@@ -36,5 +36,7 @@ def _groups(membership: str) -> list[tuple[str, str, str]]:
 def _is_region_of(gpu: Gpu, region: str) -> bool:
     """A region is named as in "drm/0000:03:00.0/vram"."""
     address, _, name = region.partition("/")[2].partition("/")
+    if "." not in address:  # a driver may leave out the function
+        address += ".0"
     is_its_card = pci.card_address(gpu) == pci.address_of(address) != ""
     return is_its_card and name == _vendors.of(gpu.kind).dmem_region(gpu)

@@ -6,9 +6,10 @@ from functools import partial
 
 from rankmap import _frameworks, _vendors
 from rankmap._core.errors import BindError, RankmapError
-from rankmap._core.records import MARGIN, Assignment, Gpu, Launch
+from rankmap._core.records import MARGIN, NOTE_VARIABLE, Assignment, Gpu, Launch
 from rankmap._core.text import gpu_on_host, size
 from rankmap._frameworks import Framework
+from rankmap._job.launcher_table import RAYS_DEVICE
 from rankmap._memory.caller import Caller
 from rankmap._memory.reading import read_ledger
 from rankmap._node.machine import Machine, set_variables
@@ -21,17 +22,17 @@ def isolation(machine: Machine, mine: Assignment, launch: Launch) -> Mapping[str
     if mine.abstains:
         vendors = _vendors.DEFAULT, *machine.possible_vendors()
         hiding = {vendor.labels.mask: vendor.labels.hiding for vendor in vendors}
-        return {**hiding, own.NOTE_VARIABLE: own.note_for(mine, launch)}
+        return {**hiding, NOTE_VARIABLE: own.note_for(mine, launch)}
     if mine.gpu is None:
         return {}
-    mine = own.before_narrowing(mine, launch, machine.env.get(own.NOTE_VARIABLE))
+    mine = own.before_narrowing(mine, launch, machine.env.get(NOTE_VARIABLE))
     mine = _renumbered(machine, mine)
     vendor, daemon = _vendors.of(mine.gpus[0].kind), machine.has_sharing_daemon()
     is_planned = mine.position or mine.sharers or len(mine.gpus) > 1 or mine.is_placed
-    return {
-        **vendor.isolating(mine.gpus, machine.node(), machine.env, daemon),
-        own.NOTE_VARIABLE: own.note_for(mine, launch) if is_planned else None,
-    }
+    settings = vendor.isolating(mine.gpus, machine.node(), machine.env, daemon)
+    if RAYS_DEVICE in machine.env and not machine.simulated:  # accelerate goes by its ordinal too
+        settings[RAYS_DEVICE] = f"{vendor.labels.device_prefix}:0"
+    return {**settings, NOTE_VARIABLE: own.note_for(mine, launch) if is_planned else None}
 
 
 def _renumbered(machine: Machine, mine: Assignment) -> Assignment:

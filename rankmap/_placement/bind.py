@@ -116,13 +116,13 @@ def bind(
             if binding.assignment.gpu or binding.assignment.abstains or not binding.policy:
                 state.remember(binding, is_renewal, undo)
                 cast(Any, multiprocessing.current_process())._config["rankmap"] = own.Bequest()
+            if binding.assignment.ordinal and not state.machine.simulated:
+                PROCESS.new_threads.follow()
             bound = Device(binding.assignment, state.machine.simulated)
             team.barrier()  # inside another collective call, the block's end casts no vote
         undo.pop_all()
     if earlier and earlier.claimed and earlier.thread == binding.thread and not is_renewal:
         give_up(state.claims, set(earlier.assignment.gpus) - set(binding.assignment.gpus))
-    if binding.assignment.ordinal and not state.machine.simulated:
-        PROCESS.new_threads.follow()
     for listener in list(state.listeners):
         listener(binding.assignment)
     return bound
@@ -199,10 +199,8 @@ def _with_what_is_fixed(
         fixed = named
     elif handed := own.handed_down(state.machine, launch):
         fixed = handed if _serves(handed, wanted.gpus, policy) else None
-    if not (fixed or named) and wanted.gpus:
-        fixed = own.from_the_launcher(state.machine, launch, wanted.gpus)
     if not (fixed or named) and wanted.gpus == 1 and policy is _CYCLIC:
-        fixed = own.made_current(state.machine, launch)
+        fixed = own.made_current(state, launch)
     if fixed is None:
         return wanted
     gpus = 0 if fixed.abstains else len(fixed.gpus) or 1

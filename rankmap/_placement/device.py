@@ -1,6 +1,7 @@
 """Which GPU is this rank's."""
 
 import math
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from rankmap._core.errors import NoDeviceError, RankmapError, import_extra, publ
 from rankmap._core.records import Assignment, Gpu, Launch, PolicyPosition
 from rankmap._core.text import count, host_name, node_name, plain
 from rankmap._job.signals import collective
-from rankmap._job.team import ALONE, BRIEFLY, Team
+from rankmap._job.team import ALONE, BRIEFLY, TIMEOUT, Team
 from rankmap._job.teams import Comm
 from rankmap._node.machine import Machine
 from rankmap._placement.own import by_default, own_assignment
@@ -18,6 +19,8 @@ from rankmap._placement.process import PROCESS, State
 
 if TYPE_CHECKING:
     import torch
+
+_SECONDS_IN_DOUBT = 30
 
 
 @public
@@ -258,9 +261,14 @@ def own_devices(comm: Comm = None) -> tuple[Device, ...]:
 
 
 def call_if_in_doubt(team: Team, name: str, limit: float = math.inf) -> Team:
-    """As `team.call`, if only messages can tell this rank's place. Otherwise none need be sent."""
-    seconds = PROCESS.job.seconds_to_ask(team)
-    return team.call(name, min(seconds, limit)) if seconds else ALONE
+    """As `team.call`, if only messages can tell this rank's place. Otherwise none need be sent.
+
+    A rank can't see the variables of other nodes, or those that a program has set itself. A rank
+    that has some won't come, so the wait has an end even if the user has given it none.
+    """
+    if not PROCESS.job.must_ask(team):
+        return ALONE
+    return team.call(name, limit if os.environ.get(TIMEOUT) else min(limit, _SECONDS_IN_DOUBT))
 
 
 def visible_devices() -> tuple[Device, ...]:

@@ -1,11 +1,15 @@
 """The device that a rank has without choosing anew: bound, handed down, current, or the default."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rankmap import _frameworks
+from rankmap._core.errors import LauncherError
 from rankmap._core.records import (
     ABSTAINS,
+    NOTE_VARIABLE,
     Assignment,
     GpuCount,
     Launch,
@@ -21,17 +25,13 @@ from rankmap._placement.plan import POLICIES, plan_node
 from rankmap._placement.process import PROCESS, Inheritance, State
 from rankmap._placement.requests import Request
 
-# rankmap leaves a note beside a mask that it narrowed. With it, later calls know the rank's GPUs,
-# and count their sharers as the policy laid them out.
-NOTE_VARIABLE = "RANKMAP_NARROWED"
-# The position, the local ranks on each of the GPUs, and whose note it is. A part may be "-".
+# A note has the position, the local ranks on each GPU, and whose note it is. A part may be "-".
 _NOTE = re.compile(r"(\w+|-) ([0-9]{1,9}) ([0-9]{1,9}) ([0-9,/]+|-) (.*)", re.DOTALL)
 
 
 def own_assignment(state: State, launch: Launch) -> Assignment:
     """What the rank was given, or a lone process has made current; or else the default policy's."""
-    machine = state.machine
-    return given(state, launch) or made_current(machine, launch) or by_default(machine, launch)
+    return given(state, launch) or made_current(state, launch) or by_default(state.machine, launch)
 
 
 def given(state: State, launch: Launch) -> Assignment | None:
@@ -55,27 +55,45 @@ def handed_down(machine: Machine, launch: Launch) -> Assignment | None:
 def from_the_launcher(machine: Machine, launch: Launch, gpus: GpuCount = 1) -> Assignment | None:
     """The GPUs that Ray Train chose for this worker. Its mask shows the other workers' too."""
     env = PROCESS.job.variables()
-    if RAYS_DEVICE not in env or NOTE_VARIABLE in machine.env:  # a narrower mask has new ordinals
+    if RAYS_DEVICE not in env or RAY not in launcher_table.present(env):
         return None
-    if RAY not in launcher_table.present(env):
+    if NOTE_VARIABLE in machine.env:  # the mask has only this worker's by now
         return None
     if env[RAYS_DEVICE] == "cpu":
         return None if machine.simulated else Assignment(reason="Ray Train gave it no GPU")
-    return ray.assignment(env, machine.visible_gpus(), launch, gpus)
+    try:
+        return ray.assignment(env, machine.visible_gpus(), launch, gpus)
+    except LauncherError:
+        if machine.simulated:  # it needn't have the real one's GPUs
+            return None
+        raise
 
 
-def made_current(machine: Machine, launch: Launch) -> Assignment | None:
+def made_current(state: State, launch: Launch) -> Assignment | None:
     """The GPU that a lone process has put this thread on. Every thread starts on ordinal 0."""
-    if launch.job_size > 1 or machine.simulated:
+    if launch.job_size > 1 or state.machine.simulated:
         return None
-    visible = machine.visible_gpus()
-    if len(visible.gpus) < 2 or not machine.has_started(visible.gpus[0]):
-        return None
-    if not (ordinal := _frameworks.current_ordinal(visible.gpus[0].kind)):
+    visible = state.machine.visible_gpus()
+    if len(visible.gpus) < 2 or not (ordinal := _chosen_ordinal(state)):
         return None
     among = f"{count(len(visible.gpus), 'GPU')} {visible.origin}"
     reason = f"the program made it current, as ordinal {ordinal} of {among}"
     return visible.assign(visible.gpus[ordinal : ordinal + 1], reason)
+
+
+def _chosen_ordinal(state: State) -> int:
+    ordinal = _frameworks.current_ordinal()
+    return state.detour.get(ordinal, ordinal)
+
+
+@contextmanager
+def as_a_detour(state: State) -> Iterator[None]:
+    """For code that leaves a GPU current which was meant only for that one call."""
+    before = _chosen_ordinal(state)
+    try:
+        yield
+    finally:
+        state.detour = {_frameworks.current_ordinal(): before}
 
 
 def among_own(state: State, launch: Launch, named: Assignment) -> Assignment:

@@ -25,6 +25,7 @@ from rankmap._node.machine import Machine
 from rankmap._node.slurm import gives_each_task_gpus
 from rankmap._placement import freest
 from rankmap._placement.device import insist_on_gpu
+from rankmap._placement.own import from_the_launcher
 from rankmap._placement.plan import POLICIES, plan_node
 from rankmap._placement.process import PROCESS
 from rankmap._placement.requests import NodeRequests, Request
@@ -55,6 +56,9 @@ def own_part(
 
     With no `claiming`, it only looks whether there is room.
     """
+    has_a_choice = wanted.gpus and not wanted.fixed
+    if has_a_choice and (chosen := from_the_launcher(caller.machine, caller.launch, wanted.gpus)):
+        wanted = wanted._replace(fixed=chosen, gpus=len(chosen.gpus) or 1)
     requests, any_needs_room = _gather(caller, policy, wanted)
     own = requests[0]
     candidates: Sequence[Gpu | None] = own.visible.gpus

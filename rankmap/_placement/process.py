@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 from weakref import WeakSet
 
+from rankmap import _vendors
 from rankmap._core.errors import LauncherError
 from rankmap._core.records import Assignment, GpuCount, Launch
 from rankmap._core.text import node_name
@@ -52,6 +53,7 @@ class State:
     def __init__(self, machine: Machine, job: Job, claims: Claims) -> None:
         self.machine, self.job, self.claims = machine, job, claims
         self.listeners: list[Callable[[Assignment], None]] = []  # told of each `bind` that succeeds
+        self.detour: Mapping[int, int] = {}  # an ordinal that was left current, and the one before
         self._threads = threading.local()
         self._latest: Binding | None = None
         self._shifts: dict[str, dict[int, Shift]] = {}  # as in Caller
@@ -71,10 +73,26 @@ class State:
 
     def binding(self) -> Binding | None:
         """The calling thread's, or else the one that any thread made last."""
-        return getattr(self._threads, "binding", None) or self._latest
+        binding = getattr(self._threads, "binding", None) or self._latest
+        gpu = binding.assignment.gpu if binding and not self.machine.simulated else None
+        if gpu and _vendors.of(gpu.kind).why_passed_over(self.machine.env):
+            return None  # a framework that can't use it has been imported since
+        return binding
 
     def bound(self) -> Assignment | None:
         return binding.assignment if (binding := self.binding()) else None
+
+    def hand_down(self) -> Callable[[], Assignment | None]:
+        """For a thread that this one starts. That calls the result, to take this one's binding."""
+        binding = self.binding()
+        is_own = binding is not None and binding is not self._latest
+
+        def inherit() -> Assignment | None:
+            if is_own:
+                self._threads.binding = binding
+            return binding.assignment if binding else None
+
+        return inherit
 
     def remember(self, binding: Binding, is_renewal: bool, undo: ExitStack) -> None:
         undo.callback(setattr, self._threads, "binding", getattr(self._threads, "binding", None))
@@ -93,7 +111,7 @@ class Process:
         self.job = Job()  # the launcher and the other ranks stay real in a simulation
         self.teams = Teams(self.job)
         self.real = State(LiveMachine(), self.job, ClaimFolder())
-        self.new_threads = NewThreads(self.real.bound)
+        self.new_threads = NewThreads(self.real.hand_down)
         self.inheritance: Inheritance | None = None
         self.simulated_blocks: WeakSet[Block] = WeakSet()  # those on a GPU, of any simulation
         self.swapped: list[State] = []  # such as the open `simulate` blocks, innermost last

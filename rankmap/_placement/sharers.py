@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from rankmap import _frameworks
 from rankmap._core import processes
-from rankmap._core.records import Assignment, Gpu, Reading
+from rankmap._core.records import NOTE_VARIABLE, Assignment, Gpu, Reading
 from rankmap._job import refusals
 from rankmap._memory import shares, unseen
 from rankmap._memory.caller import Caller
@@ -190,7 +190,7 @@ class Outsiders:
         if pool.scope != "gpu" or not absent:
             return absent
         machine, own_uuid, spans = caller.machine, mine.gpus[0].uuid, pool.spans
-        before = own.before_narrowing(mine, launch, machine.env.get(own.NOTE_VARIABLE))
+        before = own.before_narrowing(mine, launch, machine.env.get(NOTE_VARIABLE))
         if caller.relatives.are_pooled and self._has_chosen(before):
             return 0
         # A narrowed mask's note names only the rank's own GPUs.

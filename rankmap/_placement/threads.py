@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
+from types import MethodType
 
 from rankmap import _frameworks, _vendors
 from rankmap._core.errors import BindError
@@ -20,10 +21,13 @@ from rankmap._core.records import Assignment
 
 
 class NewThreads:
-    """`bound` gives the assignment of a thread that hasn't bound for itself, if there is one."""
+    """`hand_down` is called in the starting thread, and what it returns in the new one.
 
-    def __init__(self, bound: Callable[[], Assignment | None]) -> None:
-        self._bound = bound
+    That gives the new thread's assignment, if there is one.
+    """
+
+    def __init__(self, hand_down: Callable[[], Callable[[], Assignment | None]]) -> None:
+        self._hand_down = hand_down
         self._is_installed = False
         self._pid = 0  # of the process that bound: a forked child can't use its parent's runtime
 
@@ -44,19 +48,20 @@ class NewThreads:
 
     def _precede(self, thread: threading.Thread) -> None:
         run, had_its_own = thread.run, "run" in vars(thread)
+        inherit = self._hand_down()
 
-        def run_on_the_gpu() -> None:
+        def run_on_the_gpu(_: threading.Thread) -> None:
             # Put back at once, or the thread and its arguments would be in a cycle.
-            del vars(thread)["run"]
+            vars(thread).pop("run", None)
             if had_its_own:
                 vars(thread)["run"] = run
-            self._enter()
+            self._enter(inherit())
             run()
 
-        vars(thread)["run"] = run_on_the_gpu
+        # A method, since other libraries that wrap `start`, such as Sentry's, call its `__func__`.
+        vars(thread)["run"] = MethodType(run_on_the_gpu, thread)
 
-    def _enter(self) -> None:
-        mine = self._bound()
+    def _enter(self, mine: Assignment | None) -> None:
         if not (mine and mine.gpu and mine.ordinal):
             return
         vendor = _vendors.of(mine.gpu.kind)

@@ -6,8 +6,10 @@ knows that nothing has caught an error, so this waits to hear it from there.
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
+from importlib import import_module
 from types import TracebackType
 from typing import Any
 
@@ -16,6 +18,7 @@ from rankmap._core.errors import RankFailedError
 from rankmap._core.text import host_name, plain
 from rankmap._watch import ending
 
+_EXIT_SECONDS = 2.5
 _LEFT_A_WATCH = "_rankmap_left_a_watch_in"  # on an error: the pid, since a forked child is no rank
 
 
@@ -39,7 +42,7 @@ class _Hook:
         finally:
             # A program may call the hook to print an error. Only the interpreter sets this first.
             if getattr(sys, "last_value", None) is error:
-                _end_the_job(error, "")
+                _end_the_job(error)
 
 
 def _telling_exit(error: SystemExit) -> SystemExit:
@@ -52,7 +55,7 @@ def _telling_exit(error: SystemExit) -> SystemExit:
     def read(self: SystemExit, name: str) -> Any:
         value = object.__getattribute__(self, name)
         if name == "code" and sys._getframe().f_back is None:
-            _end_the_job(self, "" if isinstance(value, int) else f"{value}\n")
+            _end_the_job(self)
         return value
 
     kind = type(error)
@@ -63,19 +66,30 @@ def _telling_exit(error: SystemExit) -> SystemExit:
     return twin.with_traceback(error.__traceback__)
 
 
-def _end_the_job(error: BaseException, message: str) -> None:
+def _end_the_job(error: BaseException) -> None:
     marks = [vars(each).get(_LEFT_A_WATCH) for each in linked(error, contexts=True)]
     is_at_a_prompt = sys.flags.inspect or hasattr(sys, "ps1")  # where no error ends the process
     world, status = ending.running_mpi(), ending.status_for(error)
     if os.getpid() not in marks or is_at_a_prompt or not (world and status):
         return
-    try:
-        ending.die_within(4.5)
-        ending.flush()
-        if isinstance(error, RankFailedError):
-            time.sleep(2)  # the rank at fault has more to say, and ends this one
-        where = f"rank {world.rank} of {world.size} on {host_name()}"
-        line = plain(f"rankmap: nothing caught {type(error).__name__} on {where}. Ending the job.")
-        ending.print_whole(f"{message}{line}\n")
-    finally:
-        ending.end_the_job(status, None, world)
+    ending.die_within(4.5)
+    ending.flush()
+    if isinstance(error, RankFailedError):
+        time.sleep(1)  # the rank at fault has more to say, and ends this one
+    where = f"rank {world.rank} of {world.size} on {host_name()}"
+    line = plain(f"rankmap: nothing caught {type(error).__name__} on {where}. Ending the job.")
+    ending.print_whole(f"{line}\n")
+    # Python ends as usual, so that files are written, and mpi4py then aborts instead of finalizing.
+    import_module("mpi4py.run").set_abort_status(status)
+    vars(sys)["_rankmap_pause"] = _Pause()
+    # A thread or a worker may keep it from ending.
+    timer = threading.Timer(_EXIT_SECONDS, ending.end_the_job, (status, None, world))
+    timer.daemon = True
+    timer.start()
+
+
+class _Pause:
+    """Time for other ranks that are ending to write their files too. `sys` is emptied last."""
+
+    def __del__(self, sleep: Callable[[float], None] = time.sleep) -> None:
+        sleep(1)

@@ -96,7 +96,6 @@ def test_a_timers_sigterm_on_every_rank_lets_each_save_its_checkpoint(cluster, t
 def test_the_first_device_query_under_an_unknown_launcher(cluster):
     code = """
         from tests.faults import at_every_step, at_random_moments
-        del os.environ["MPI_LOCALRANKID"]
         from rankmap._placement.process import PROCESS
         def first_query():
             PROCESS.job._seen_by_mpi = None
@@ -104,7 +103,7 @@ def test_the_first_device_query_under_an_unknown_launcher(cluster):
         assert at_random_moments(comm, first_query, 0, 40) >= 10
         report(at_every_step(comm, first_query, 0))
     """
-    assert min(cluster.nvidia(2).job(2, code)) >= 10
+    assert min(cluster.nvidia(2).job(2, code, through=["env", "-u", "MPI_LOCALRANKID"])) >= 10
 
 
 @pytest.mark.torch

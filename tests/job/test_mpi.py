@@ -75,7 +75,7 @@ def test_the_ranks_talk_on_a_private_duplicate(cluster):
 
         class Watched(MPI.Intracomm):
             def __getattribute__(self, name):
-                if self == comm and not name.startswith(("_", "Get_", "Set_attr", "Is_")):
+                if self == comm and not name.startswith(("_", "Get_", "Set_", "Is_")):
                     used.append(name)
                 return super().__getattribute__(name)
 
@@ -84,7 +84,7 @@ def test_the_ranks_talk_on_a_private_duplicate(cluster):
             rankmap.bind(Watched(comm))
         report(used)
     """
-    assert cluster.job(2, code) == [["Ibarrier", "Iallreduce", "Split"]] * 2
+    assert cluster.job(2, code) == [["Ibarrier", "Iallreduce", "Split", "Iallreduce"]] * 2
 
 
 @pytest.mark.slow

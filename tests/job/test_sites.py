@@ -2,10 +2,13 @@
 
 import sys
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cluster import BIN, on_nodes, torchrun
+from rankmap._job.nodes import Whereabouts, join_node
+from tests.cluster import BIN, START_MPI, on_nodes, torchrun
 from tests.driver.hardware import GIB, Card, host_files
 from tests.job.test_launching import as_srun
 
@@ -53,6 +56,15 @@ def test_task_0_on_a_terminal(cluster, start, sharers):
     program = cluster.script("report(rankmap.nbytes_avail_mapper().sharers['device'])")
     done = cluster.nvidia(1).command(*ON_A_TERMINAL, *start, sys.executable, program, env=STEP_OF_4)
     assert cluster.results(program, done, 1) == [sharers]
+
+
+def test_a_launcher_with_no_variables_in_a_shell_of_as_many_tasks(cluster):
+    program = cluster.script(ASK, START_MPI.format(size=4))
+    shell = *ON_A_TERMINAL, *AS_THE_TASK, "sh", "-ic", '"$@"; exit', "sh"
+    done = cluster.nvidia(4).command(
+        *shell, *GFORKER, "-n", 4, sys.executable, program, env=STEP_OF_4
+    )
+    assert cluster.results(program, done, 4) == [0, 1, 2, 3]
 
 
 def test_check_in_an_interactive_shell_does_not_join_its_step(cluster):
@@ -116,6 +128,41 @@ def test_the_same_on_two_nodes(cluster, round_robin):
     assert [sharers for _, sharers in results] == [2] * 4
 
 
+@pytest.mark.parametrize(
+    ("everyone", "nodes"),
+    [
+        ([(1, 1, 7, 2), (1, 1, 7, 2), (2, 1, 7, 1)], [[0, 1], [2]]),
+        ([(1, 1, 7, 1), (1, 1, 8, 1)], [[0], [1]]),
+        ([(1, 1, 0, 0), (1, 2, 0, 0)], [[0], [1]]),
+        ([(1, 1, 0, 2), (1, 2, 0, 2)], [[0, 1]]),
+        ([(1, 1, 7, 0), (1, 1, 0, 0)], [[0, 1]]),
+    ],
+    ids=["one name", "two daemons", "cloned machines", "containers", "a detached rank"],
+)
+def test_which_ranks_are_on_one_node(everyone, nodes):
+    barrier, posted, found = threading.Barrier(len(everyone), timeout=30), {}, {}
+
+    def of_all(rank, item):
+        posted[rank] = item
+        barrier.wait()
+        items = dict(sorted(posted.items()))
+        barrier.wait()
+        return items
+
+    def run(rank):
+        def join(key):
+            found[rank] = [other for other, theirs in of_all(rank, key).items() if theirs == key]
+            return len(found[rank])
+
+        kernel, host, *rest = everyone[rank]
+        own = Whereabouts(kernel << 40, host << 20, *rest)
+        join_node(own, lambda condition: all(of_all(rank, condition).values()), join)
+
+    with ThreadPoolExecutor(len(everyone)) as pool:
+        list(pool.map(run, range(len(everyone))))
+    assert found == {rank: node for node in nodes for rank in node}
+
+
 def test_check_finds_one_node_there(cluster):
     done = cluster.nvidia(2).check("--strict", ranks=2, env=NO_SHARED_MEMORY)
     assert "2 ranks on 1 node" in done.stdout
@@ -140,6 +187,7 @@ ANSWER = """
     report([gpus[0] if gpus else error.partition(":")[0], rankmap.bind(comm).physical_index])
 """
 REFUSED = "LauncherError"
+PIPED = """exec sh -c '"$@" | cat' sh "$@" """
 STRAY = '[ $PMI_RANK = 1 ] && export MPI_LOCALRANKID=1 MPI_LOCALNRANKS=3; exec "$@"'
 
 
@@ -150,10 +198,11 @@ STRAY = '[ $PMI_RANK = 1 ] && export MPI_LOCALRANKID=1 MPI_LOCALNRANKS=3; exec "
         ({"through": unsetting("[12]")}, [0, REFUSED, REFUSED]),
         ({"through": unsetting("*")}, [0, 1, 2]),
         ({"through": unsetting("1", then='"$@"; exit')}, [0, 1, 2]),
+        ({"through": unsetting("1", then=PIPED)}, [0, REFUSED, 2]),
         ({"before": "if rank == 1: del os.environ['MPI_LOCALRANKID']"}, [0, 1, 2]),
         ({"launcher": GFORKER, "through": ["sh", "-c", STRAY, "sh"]}, [REFUSED, 1, REFUSED]),
     ],
-    ids=["one", "two", "all", "a wrapper that stays", "the program", "stray variables"],
+    ids=["one", "two", "all", "a wrapper that stays", "a pipe", "the program", "stray variables"],
 )
 def test_variables_that_only_some_ranks_have(cluster, options, answers):
     results = cluster.nvidia(3).job(3, ANSWER, timeout=60, **options)
@@ -161,15 +210,17 @@ def test_variables_that_only_some_ranks_have(cluster, options, answers):
 
 
 @pytest.mark.slow
-def test_an_odd_rank_that_is_alone_on_its_node_gives_up(cluster):
+def test_ranks_that_cannot_see_the_others_variables_give_up(cluster):
     code = """
+        import time
         report(failure(rankmap.physical_device, comm))
-        comm.Barrier()
+        while len(os.listdir(os.path.dirname(__file__))) < 5:
+            time.sleep(0.2)  # a barrier would spin
     """
     cluster.nvidia(2, nodes=2)
-    first, odd = cluster.job(2, code, through=unsetting("1"), launcher=on_nodes(2, 1), timeout=120)
-    assert first == "no error"
-    assert odd.startswith("RankFailedError: In physical_device, rank 1")
+    results = cluster.job(4, code, through=unsetting("[23]"), launcher=on_nodes(2, 2), timeout=120)
+    assert results[:2] == ["no error"] * 2
+    assert all(each.startswith("RankFailedError: In physical_device") for each in results[2:])
 
 
 SPAWNED = """
@@ -238,6 +289,17 @@ def test_ray_train_names_each_workers_gpu(cluster, env, options, gpu, share):
         report([*(each.physical_index for each in gpus), share])
     """
     assert cluster.nvidia(*[H100] * 4).python(code, **env) == [gpu, gpu, gpu, share]
+
+
+def test_exec_and_children_keep_to_rays_choice(cluster):
+    program = cluster.script("report([rankmap.bind().physical_index, os.environ[sys.argv[1]]])")
+    command = sys.executable, "-m", "rankmap", "exec", "--", sys.executable, program
+    halves = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"}
+    for env, gpu in (of_ray("cuda:2"), 2), (of_ray("cuda:1", "0,3") | halves, 3):
+        done = cluster.nvidia(4).command(*command, "ACCELERATE_TORCH_DEVICE", env=env)
+        assert cluster.results(program, done, 1) == [[gpu, "cuda:0"]]
+    code = "report(rankmap.physical_device().physical_index)"
+    assert cluster.python(code, **of_ray("cuda:2"), RANKMAP_SIMULATE="1x8GiB") == 0
 
 
 def test_a_ray_worker_that_was_given_no_gpu_or_too_few(cluster):

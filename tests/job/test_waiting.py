@@ -120,20 +120,18 @@ def test_a_c_librarys_handler_outlasts_a_call(cluster):
     assert cluster.job(1, code) == [True]
 
 
-@pytest.mark.any_mpi
 def test_a_bad_local_rank_raises_on_all_where_the_call_is_collective(cluster):
     code = """
-        known = failure(rankmap.physical_device, comm, local_rank=[None, -1][rank])
-        for name in [name for name in os.environ if "LOCAL" in name]:
-            del os.environ[name]
         alone = failure(rankmap.physical_device, comm, local_rank=0) if rank else "no error"
-        unknown = failure(rankmap.physical_device, comm, local_rank=[None, -1][rank])
-        report([known[:10], alone, unknown])
+        assert alone == "no error", alone
+        report(failure(rankmap.physical_device, comm, local_rank=[None, -1][rank]))
     """
-    told, culprit = cluster.nvidia(2).job(2, code)
-    assert (told[:2], culprit[:2]) == (["no error"] * 2, ["ValueError", "no error"])
-    assert culprit[2].startswith("ValueError: local_rank is -1")
-    assert told[2].endswith(f"failed in physical_device: {culprit[2]}")
+    untold, culprit = cluster.nvidia(2).job(2, code)
+    assert untold == "no error"
+    assert culprit.startswith("ValueError: local_rank is -1")
+    told, same = cluster.job(2, code, through=["env", "-u", "MPI_LOCALRANKID"])
+    assert same == culprit
+    assert told.endswith(f"failed in physical_device: {culprit}")
 
 
 @pytest.mark.slow

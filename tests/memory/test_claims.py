@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -67,7 +68,8 @@ def test_of_9_that_need_30_gib_8_hold_theirs_and_one_waits(cluster, start, seed)
     (ninth,) = (n for n, answer in enumerate(answers) if isinstance(answer, str))
     assert sorted(answers[:ninth] + answers[ninth + 1 :]) == [[n // 2, True] for n in range(8)]
     assert answers[ninth].startswith("DoesNotFitError: Can't get 30.0 GiB")
-    assert answers[ninth].count("has room for 18.1 GiB of 80.0 GiB") == 4
+    # A rival may claim and allocate during the last look. Then only what it holds is counted.
+    assert len(re.findall(r"has room for 18\.[12] GiB of 80.0 GiB", answers[ninth])) == 4
     others[ninth].send(call.format(30))
     time.sleep(0.7)
     others[ninth - 1].kill()

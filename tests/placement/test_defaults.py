@@ -1,5 +1,7 @@
 """What a program gets with no option: its threads, a GPU that it chose, and Intel's cards."""
 
+import sys
+
 import pytest
 
 from tests.driver.hardware import AmdGpu
@@ -94,6 +96,37 @@ def test_threads_follow_the_latest_binding_and_leave_nothing_behind(cluster):
     assert cluster.nvidia(3).python(CURRENT + code) == [True, 7]
 
 
+def test_a_thread_starts_on_the_gpu_of_the_thread_that_starts_it(cluster):
+    code = """
+    gpus = rankmap.visible_devices()
+    def both():
+        return [current(), rankmap.physical_device().ordinal]
+    rankmap.bind(device=gpus[0])
+    inner = in_a_thread(lambda: rankmap.bind(device=gpus[2]) and in_a_thread(both))
+    report([inner, in_a_thread(both), in_a_thread(lambda: in_a_thread(both))])
+    """
+    assert cluster.nvidia(3).python(CURRENT + code) == [[2, 2], [0, 0], [0, 0]]
+
+
+def test_other_libraries_may_wrap_a_threads_start_too(cluster):
+    code = """
+    wrapped = []
+    def wrap():
+        start = threading.Thread.start
+        def traced_start(thread):
+            run = getattr(thread.run, "__func__", thread.run)
+            thread.run = (lambda self: wrapped.append(run(self))).__get__(thread)
+            start(thread)
+        threading.Thread.start = traced_start
+
+    wrap()
+    rankmap.bind(device=rankmap.visible_devices()[1])
+    wrap()
+    report([in_a_thread(current), len(wrapped)])
+    """
+    assert cluster.nvidia(2).python(CURRENT + code) == [1, 2]
+
+
 def test_a_new_thread_on_amd(cluster):
     code = """
         import ctypes
@@ -166,7 +199,7 @@ def test_in_a_job_the_policy_stands_and_warns_of_arrays_that_stay_behind(cluster
 @pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": ""}], ids=str)
 def test_a_torch_that_cannot_use_an_intel_card_runs_on_the_cpu(cluster, env):
     code = """
-        early = rankmap.physical_device()
+        early = rankmap.bind()
         import torch
         device, budget = rankmap.bind(), rankmap.nbytes_avail_mapper()
         assert torch.ones(1, device=device.to_torch()) == torch.ones(1, device=early.to_torch())
@@ -175,6 +208,15 @@ def test_a_torch_that_cannot_use_an_intel_card_runs_on_the_cpu(cluster, env):
     early, kind, reason, is_unified, visible = cluster.intel(1).python(code, **env)
     assert (early, kind, is_unified, visible) == ("xpu", "cpu", True, [])
     assert "torch is no XPU build" in reason
+
+
+@pytest.mark.torch
+def test_the_mask_that_exec_sets_names_no_intel_card(cluster):
+    program = cluster.script("import torch; report(rankmap.bind().kind)")
+    done = cluster.intel(1).command(
+        sys.executable, "-m", "rankmap", "exec", "--", sys.executable, program
+    )
+    assert cluster.results(program, done, 1) == ["cpu"]
 
 
 @pytest.mark.torch

@@ -122,6 +122,8 @@ def test_a_dmem_limit_on_other_gpus(cluster):
     assert cluster.job(2, code) == [1, 1]
     assert cluster.python(code.replace("comm", "None"), HIP_VISIBLE_DEVICES="1") == 3
     assert cluster.nvidia(1).python(FIGURES) == [2048, 2048, 0, 2048 - 640]
+    cluster.files(dmem_files("job", {"job": {"nvidia/0000:1a:00/vidmem": (1, 0)}}))
+    assert cluster.python(FIGURES)[1] == 1024
 
 
 def test_another_jobs_claim_takes_nothing_from_this_jobs_dmem_limit(cluster):

@@ -439,7 +439,9 @@ def test_torch_that_started_under_another_mask(cluster):
 def test_torchs_build_and_backend(cluster):
     code = """
         import torch, torch.distributed as dist
+        os.environ["ZE_AFFINITY_MASK"] = "0,1"
         wrong_build = failure(rankmap.bind)
+        del os.environ["ZE_AFFINITY_MASK"]
         from tests.driver import torch_xpu
         # A lone tile has its card's UUID.
         rankmap.bind(comm, device=rankmap.visible_devices()[1], isolate=True)

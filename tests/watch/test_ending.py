@@ -137,3 +137,19 @@ def test_with_no_comm_an_error_that_is_caught_ends_nothing(cluster):
         ["KeyboardInterrupt()", None, True],
         ["SystemExit(7)", 7, True],
     ]
+
+
+@pytest.mark.any_mpi
+@pytest.mark.parametrize("end", ["sys.exit(2)", "raise ValueError"])
+def test_ranks_that_end_together_with_no_comm_still_write_their_files(cluster, end):
+    code = f"""
+        import atexit
+        file = open(f"out{{rank}}", "w")
+        atexit.register(file.write, " and the end")
+        with rankmap.watch():
+            file.write("results")
+            comm.Barrier()
+            {end}
+    """
+    assert cluster.failing_job(2, code, timeout=60).returncode
+    assert [(cluster.folder / f"out{n}").read_text() for n in (0, 1)] == ["results and the end"] * 2

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from rankmap._core import children
-from rankmap._core.records import Gpu, Labels, Node, Reading, Signs, VisibleGpus
+from rankmap._core.records import NOTE_VARIABLE, Gpu, Labels, Node, Reading, Signs, VisibleGpus
 from rankmap._vendors.base import Vendor
 from rankmap._vendors.intel import cards, visibility
 from rankmap._vendors.intel.cards import Cards
@@ -116,14 +116,18 @@ class Intel(Vendor):
         return {**env, **self._already_read} if names else env
 
     def visible_gpus(self, node: Node, env: Mapping[str, str]) -> VisibleGpus:
-        if cause := self.why_passed_over(env):
+        has_only_integrated = bool(node.gpus) and all(gpu.integrated for gpu in node.gpus)
+        is_hidden_anyway = has_only_integrated and not visibility.names_gpus(env)
+        if not is_hidden_anyway and (cause := self.why_passed_over(env)):
             return VisibleGpus((), cause)
         return super().visible_gpus(node, env)
 
     def why_passed_over(self, env: Mapping[str, str]) -> str:
         """The usual builds of torch can't use these GPUs, which a desktop may well have."""
         version = getattr(sys.modules.get("torch"), "version", None)
-        if version is None or getattr(version, "xpu", None) or visibility.names_gpus(env):
+        if version is None or getattr(version, "xpu", None):
+            return ""
+        if visibility.names_gpus(env) and NOTE_VARIABLE not in env:  # or the mask is rankmap's own
             return ""
         return "the imported torch is no XPU build, and so can't use this node's Intel GPU"
 
