@@ -25,8 +25,8 @@ def test_one_context_on_the_ranks_own_gpu(cluster, before):
     assert sorted(gpu for _, gpu in cluster.log("context")) == [1, 3]
 
 
-@pytest.mark.parametrize(("isolate", "in_thread"), [(False, "1A"), (True, "1B")])
-def test_a_new_thread(cluster, isolate, in_thread):
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_new_thread(cluster, isolate):
     code = f"""
         import cupy
         from concurrent.futures import ThreadPoolExecutor
@@ -35,10 +35,7 @@ def test_a_new_thread(cluster, isolate, in_thread):
         thread = ThreadPoolExecutor().submit(lambda: cupy.cuda.Device().pci_bus_id)
         report([early.to_cupy().pci_bus_id, thread.result()])
     """
-    assert cluster.nvidia(2).with_runtime().python(code) == [
-        "0000:1B:00.0",
-        f"0000:{in_thread}:00.0",
-    ]
+    assert cluster.nvidia(2).with_runtime().python(code) == ["0000:1B:00.0"] * 2
 
 
 def test_cached_from_any_thread_opens_no_other_context(cluster):
@@ -169,7 +166,9 @@ def test_the_cap_that_exec_exports(cluster):
         import cupy
         share = int(os.environ["RANKMAP_DEVICE_BYTES"])
         over = failure(cupy.empty, share + MIB, "u1")
-        assert rankmap.nbytes_avail_mapper()["device"] == share
+        budget = rankmap.nbytes_avail_mapper()
+        assert budget["device"] == share, budget.explain()
+        comm.Barrier()  # once a neighbour has a context, its unlisted 7 MiB lower both levels
         block = cupy.empty(share, "u1")
         comm.Barrier()
         report([share // MIB, over[:16]])
