@@ -22,7 +22,7 @@ from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError, imp
 from rankmap._core.records import Assignment, Gpu
 from rankmap._core.text import count, gpu_on_host, host_name, setting
 from rankmap._job.signals import collective
-from rankmap._job.team import BRIEFLY
+from rankmap._job.team import GRACE_SECONDS
 from rankmap._job.teams import Comm
 from rankmap._memory.claiming import leave_record
 from rankmap._node.machine import Machine
@@ -337,7 +337,7 @@ def _learn_local_rank(comm: Comm) -> None:
     try:
         call = call_if_in_doubt(team, "Devito's Grid")
     except LauncherError:
-        call = team.call("Devito's Grid", BRIEFLY)  # the others may be waiting, or may not
+        call = team.call("Devito's Grid", GRACE_SECONDS)  # the others may be waiting, or may not
     with suppress(RankmapError), call:
         call.barrier()
 

@@ -40,11 +40,9 @@ def meet(lone_needs_mpi: bool) -> Meeting:
     if launcher and launcher.starts == "torch":
         # Variables that a script exported don't show that other ranks were started.
         return Meeting() if launcher.is_copied else _over_torch()
-    env = PROCESS.job.variables()
-    is_launched = launcher or "PMI_SIZE" in env or "PMIX_RANK" in env
+    is_launched = launcher or _has_pmi(PROCESS.job.variables())
     # In an interactive shell MPI_Init would wait for the step's other tasks, which have ended.
-    has_a_shells_pmi = "PMI_SIZE" in os.environ or "PMIX_RANK" in os.environ
-    if not is_launched and (has_a_shells_pmi or not lone_needs_mpi):
+    if not is_launched and (_has_pmi(os.environ) or not lone_needs_mpi):
         return Meeting()
     try:
         _load_mpi()
@@ -61,6 +59,10 @@ def meet(lone_needs_mpi: bool) -> Meeting:
             mpi.Init()
     name, version = mpi.get_vendor()
     return Meeting(PROCESS.teams.of(mpi.COMM_WORLD), f"{name} {version[0]}.{version[1]}")
+
+
+def _has_pmi(env: Mapping[str, str]) -> bool:
+    return "PMI_SIZE" in env or "PMIX_RANK" in env
 
 
 def _load_mpi() -> None:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rankmap._core import files
+from rankmap._core.text import host_name
 
 
 def name_of(pid: int) -> str | None:
@@ -65,8 +66,19 @@ class Life(NamedTuple):
     status: int | None  # as `wait` gives it, once it has ended and until its parent asks
 
 
+def _stat_fields(pid: int | str) -> list[str]:
+    """Those after the process's name, which may have spaces and brackets."""
+    return (files.read(f"/proc/{pid}/stat") or "").rpartition(") ")[2].split()
+
+
+def has_terminal(pid: int | str = "self") -> bool:
+    """psutil goes by the terminal's device file, which a container may lack."""
+    fields = _stat_fields(pid)
+    return len(fields) > 4 and fields[4] != "0"
+
+
 def life_of(pid: int) -> Life | None:
-    fields = (files.read(f"/proc/{pid}/stat") or "").rpartition(") ")[2].split()
+    fields = _stat_fields(pid)
     if len(fields) < 20:
         return None
     state, threads, born = fields[0], int(fields[17]), int(fields[19])
@@ -86,6 +98,11 @@ def token(pid: int) -> str:
     with suppress(OSError):
         namespace = os.stat("/proc/self/ns/pid").st_ino
     return f"{namespace}-{pid}-{life.born if life else 0}"
+
+
+def kernel_id() -> str:
+    """What tells the running kernel from all others. Its containers share it."""
+    return files.read("/proc/sys/kernel/random/boot_id") or host_name()
 
 
 def pools_parent() -> int:

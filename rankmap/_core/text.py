@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable
+from zlib import crc32
 
-from rankmap._core.records import Gpu
+from rankmap._core.records import Gpu, VisibleGpus
 
 
 def host_name() -> str:
@@ -39,6 +40,11 @@ def duration(seconds: float) -> str:
 def count(number: int, noun: str) -> str:
     """Such as `1 GPU` or `2 GPUs`."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def seen_gpus(visible: VisibleGpus) -> str:
+    """Such as `4 GPUs with no mask`."""
+    return f"{count(len(visible.gpus), 'GPU')} {visible.origin}"
 
 
 def ranges(numbers: Iterable[int], most: int = 6) -> str:
@@ -86,6 +92,11 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def digest(value: object) -> str:
+    """8 hex digits that stand for a value in a name, and are the same in every process."""
+    return f"{crc32(ascii(value).encode()):08x}"
 
 
 def setting(name: str, value: str) -> str:

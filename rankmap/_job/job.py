@@ -7,12 +7,11 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
-from zlib import crc32
 
 from rankmap._core import processes
 from rankmap._core.errors import LauncherError
 from rankmap._core.records import Launch
-from rankmap._core.text import host_name
+from rankmap._core.text import digest, host_name
 from rankmap._job import launcher_table, launchers, starters
 from rankmap._job.launcher_table import SRUN, Launcher
 from rankmap._job.launchers import Starter, World
@@ -57,7 +56,7 @@ class Job:
         # Of the tasks of `srun --pty program`, only the first has a terminal.
         world, tasks = self.world(), launcher_table.plain_number(env, SRUN.job_size)
         is_the_whole_step = world is not None and world.size == tasks != 1
-        return starters.has_terminal() and not is_the_whole_step
+        return processes.has_terminal() and not is_the_whole_step
 
     def export(self, variables: Mapping[str, str]) -> None:
         """Set launcher variables for other libraries, and never take them for a launcher's."""
@@ -119,10 +118,18 @@ class Job:
 
     def launchers_size(self) -> int:
         """The size of the job that `launchers_rank` is in, which may have one process here."""
-        launcher = self.launcher()
-        if launcher and (size := launcher_table.plain_number(self.variables(), launcher.job_size)):
-            return size
-        return self.locate().job_size
+        return self._stated_size() or self.locate().job_size
+
+    def _stated_size(self) -> int | None:
+        if launcher := self.launcher():
+            return launcher_table.plain_number(self.variables(), launcher.job_size)
+        return None
+
+    def may_be_one_launch(self, size: int) -> bool:
+        """A torch group may join the ranks of several launches, each of them smaller."""
+        with suppress(OSError):
+            return (self._stated_size() or size) >= size
+        return True
 
     def place(self) -> tuple[int, int]:
         """This process's rank in the whole job, and the job's size, as well as is known unasked."""
@@ -155,7 +162,7 @@ class Job:
         """The same on every rank of a launcher's job. A launcher may use it again later."""
         size = self.place()[1]
         signs = self.signs(os.getpid()) if size > 1 else [host_name(), os.getpid()]
-        return f"{crc32(ascii([size, signs]).encode()):08x}"
+        return digest([size, signs])
 
     def rank_of(self, pid: int) -> int | None:
         """The rank of this job that a process is, or was started by."""

@@ -11,10 +11,10 @@ import sys
 from collections.abc import Iterable
 from functools import cached_property
 from typing import cast
-from zlib import crc32
 
 from rankmap._core import processes
 from rankmap._core.records import Launch
+from rankmap._core.text import digest
 from rankmap._job import launcher_table
 from rankmap._job.job import Job
 from rankmap._job.starters import kernels_name
@@ -74,14 +74,14 @@ class Relatives:
     def key(self) -> str:
         """Eight hex digits that the job's processes on this node have in common."""
         if self._run:
-            return _digest(self._run)
+            return digest(self._run)
         if self.launch.job_size == 1 and (inherited := _workers_settings().get(_KEY)):
             return str(inherited)
         if self.launch.job_size == 1:
-            return _digest(processes.token(processes.pools_parent() or os.getpid()))
+            return digest(processes.token(processes.pools_parent() or os.getpid()))
         if self._variable and any(self._job.signs(os.getpid())):
             return self._job.key()
-        return _digest(f"the ranks of {processes.token(self._root)}")
+        return digest(f"the ranks of {processes.token(self._root)}")
 
     def pass_on(self) -> None:
         """Make the pools that this process starts part of its job, though it is a worker itself."""
@@ -149,10 +149,6 @@ class Relatives:
     @cached_property
     def _family(self) -> processes.Family:
         return processes.Family(self._root)
-
-
-def _digest(text: str) -> str:
-    return f"{crc32(ascii(text).encode()):08x}"
 
 
 def _workers_settings() -> dict[str, object]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import pairwise
 from zlib import crc32
 
-from rankmap._core import files, processes
+from rankmap._core import processes
 from rankmap._core.text import host_name
 from rankmap._job import launcher_table
 from rankmap._job.launchers import Starter
@@ -34,12 +34,12 @@ def nearest() -> Starter | None:
 
 def whereabouts(starter: Starter | None, local_size: int) -> Whereabouts:
     """Slurm's daemon is one for each step, and so says less of the node than the machine does."""
-    kernel = files.read("/proc/sys/kernel/random/boot_id") or host_name()
     daemon = starter.pid if starter and starter.daemon in launcher_table.MPI_DAEMONS else 0
-    return Whereabouts(_digest(kernel), _digest(host_name()), daemon, local_size)
+    kernel, host = _wide_digest(processes.kernel_id()), _wide_digest(host_name())
+    return Whereabouts(kernel, host, daemon, local_size)
 
 
-def _digest(name: str) -> int:
+def _wide_digest(name: str) -> int:
     """Of 62 bits, so that no two nodes' are alike by chance."""
     data = os.fsencode(name)
     return crc32(data) << 30 ^ crc32(data[::-1])
@@ -71,10 +71,4 @@ def is_typed_at_a_shell(env: Mapping[str, str]) -> bool | None:
     task = launcher_table.plain_number(env, _TASK)
     if not task or processes.environment(task).get(_TASK) != env[_TASK]:
         return None
-    return has_terminal(task) and task != os.getpgrp()
-
-
-def has_terminal(pid: int | str = "self") -> bool:
-    """psutil goes by the terminal's device file, which a container may lack."""
-    fields = (files.read(f"/proc/{pid}/stat") or "").rpartition(") ")[2].split()
-    return len(fields) > 4 and fields[4] != "0"
+    return processes.has_terminal(task) and task != os.getpgrp()

@@ -24,12 +24,11 @@ from rankmap._core.records import Launch
 from rankmap._core.text import host_name
 from rankmap._job import store_steps, vote
 from rankmap._job.job import Job, has_meeting_place
-from rankmap._job.launcher_table import plain_number
 from rankmap._job.launchers import World
 from rankmap._job.nodes import Whereabouts, join_node
 from rankmap._job.store_server import StoreServer, tcp_store_under
 from rankmap._job.store_steps import NOTHING, peek
-from rankmap._job.team import Message, Team, Transport, Wait
+from rankmap._job.team import GRACE_SECONDS, Message, Team, Transport, Wait
 
 _LONGEST_WAIT = 1800.0  # torch's own default. A store can't tell that another node's rank has died
 
@@ -168,7 +167,9 @@ class StoreTransport(Transport):
         with suppress(RuntimeError, vote.GaveUpError):
             left = self._store.add("left", 1)
             if left < everyone and (self.rank == 0 or self._server.is_here):
-                policy = vote.WaitPolicy("", self.rank, lambda: "", vote.GRACE_SECONDS, True)
+                policy = vote.WaitPolicy(
+                    "", self.rank, lambda: "", GRACE_SECONDS, asks_a_store=True
+                )
                 policy.wait(lambda: self._store.add("left", 0) >= everyone)
 
     def give_up(self, news: str) -> None:
@@ -254,12 +255,7 @@ class StoreTeams:
         return JobTeam(StoreTransport(store, rank, size, True, own, self._stores), self._job)
 
     def _whereabouts(self, world: World, spans_world: bool) -> Whereabouts:
-        """A torch group may join the ranks of several launches, each of them smaller."""
-        launched = None
-        with suppress(OSError):
-            launcher = self._job.launcher()
-            launched = launcher and plain_number(self._job.variables(), launcher.job_size)
-        is_one_launch = (launched or world.size) >= world.size
+        is_one_launch = self._job.may_be_one_launch(world.size)
         return self._job.whereabouts(is_one_launch, world if spans_world else None)
 
     def _rendezvous(self, dist: Any, call: str, seconds: float) -> tuple[Any, int, int]:

@@ -14,7 +14,7 @@ from rankmap._job.launchers import World
 
 _T = TypeVar("_T")
 TIMEOUT = "RANKMAP_TIMEOUT"
-BRIEFLY = 5  # seconds
+GRACE_SECONDS = 5  # how long a rank that has to leave waits to tell the others in good order
 
 
 class Team:

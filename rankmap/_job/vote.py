@@ -22,10 +22,17 @@ from rankmap._core.errors import RankFailedError, RankmapError, describe_error
 from rankmap._core.text import host_name, setting
 from rankmap._job import signals
 from rankmap._job.launchers import World
-from rankmap._job.team import TIMEOUT, Message, Pattern, RefusedError, Team, Transport
+from rankmap._job.team import (
+    GRACE_SECONDS,
+    TIMEOUT,
+    Message,
+    Pattern,
+    RefusedError,
+    Team,
+    Transport,
+)
 
 WARNING_SECONDS = 60
-GRACE_SECONDS = 5  # how long a rank that has to leave waits to tell the others in good order
 # The longest pauses between looks. MPI's messages advance only while a rank looks, and a look costs
 # the others nothing. A look at torch's store is two requests, and one thread serves the whole job.
 _MPI_PAUSE, STORE_PAUSE = 0.01, 0.25

@@ -54,9 +54,8 @@ class Folder:
 
     def key(self) -> str:
         """The same for all the processes that see the same files, or "" if there is no folder."""
-        boot = files.read("/proc/sys/kernel/random/boot_id") or host_name()
         try:
-            return f"{boot} {os.stat(PATH).st_dev}"
+            return f"{processes.kernel_id()} {os.stat(PATH).st_dev}"
         except OSError:
             return ""
 

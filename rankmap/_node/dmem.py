@@ -24,8 +24,10 @@ def limits(gpu: Gpu) -> Iterator[Reading]:
 @lru_cache(maxsize=4)
 def _groups(membership: str) -> list[tuple[str, str, str]]:
     """The folder, name and key of each group above this process that has the controller."""
-    found, groups = cgroups.path_of(membership, "dmem"), []
-    for folder, name in cgroups.chain(*found, "dmem") if found else ():
+    if not (found := cgroups.path_of(membership, "dmem")):
+        return []
+    groups = []
+    for folder, name in cgroups.chain(*found, "dmem"):
         with suppress(OSError):
             # The inode is the same from every container, which the path is not.
             status = os.stat(f"{folder}/dmem.max")

@@ -132,8 +132,9 @@ def keep_off_other_gpus(mine: Assignment, has_neighbours: bool, undo: ExitStack)
 def left_behind(machine: Machine, mine: Assignment) -> str:
     """A warning, if the frameworks hold arrays on a GPU that the policy didn't give this rank."""
     for gpu in machine.visible_gpus().gpus:
-        allocators = [] if gpu in mine.gpus else _frameworks.allocators_on(machine, gpu)
-        for framework, ordinal in allocators:
+        if gpu in mine.gpus:
+            continue
+        for framework, ordinal in _frameworks.allocators_on(machine, gpu):
             usage = framework.usage(ordinal)
             if usage.held > usage.cached:
                 return (

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rankmap._core.errors import NoDeviceError
 from rankmap._core.records import ABSTAINS, Assignment, Cores, Gpu, GpuCount, Launch, VisibleGpus
-from rankmap._core.text import count
+from rankmap._core.text import count, seen_gpus
 from rankmap._placement.nearness import Group, Nearness
 from rankmap._placement.requests import Request
 
@@ -83,7 +83,7 @@ def _refuse_too_many(rank: int, wanted: GpuCount, visible: VisibleGpus) -> None:
     if wanted != "all" and wanted > max(1, len(visible.gpus)):
         cause = visible.origin
         if visible.gpus:
-            cause = f"it sees {count(len(visible.gpus), 'GPU')} {visible.origin}"
+            cause = f"it sees {seen_gpus(visible)}"
         raise NoDeviceError(
             f"Local rank {rank} asks for {wanted} GPUs, but {cause}.\n"
             'Ask for fewer or for "all", or get more from the scheduler.'

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from rankmap import _frameworks, _vendors
 from rankmap._core.errors import NoDeviceError, RankmapError, import_extra, public, whole_number
 from rankmap._core.records import Assignment, Gpu, Launch, PolicyPosition
-from rankmap._core.text import count, host_name, node_name, plain
+from rankmap._core.text import count, host_name, node_name, plain, seen_gpus
 from rankmap._job.signals import collective
-from rankmap._job.team import ALONE, BRIEFLY, TIMEOUT, Team
+from rankmap._job.team import ALONE, GRACE_SECONDS, TIMEOUT, Team
 from rankmap._job.teams import Comm
 from rankmap._node.machine import Machine
 from rankmap._placement.own import by_default, own_assignment
@@ -221,7 +221,7 @@ def physical_device(
         number = whole_number("local_rank", local_rank, 0)
     except (TypeError, ValueError) as error:
         # The ranks that passed none are waiting for this one. Those that passed one aren't.
-        with suppress(RankmapError), call_if_in_doubt(team, "physical_device", BRIEFLY):
+        with suppress(RankmapError), call_if_in_doubt(team, "physical_device", GRACE_SECONDS):
             raise error
         raise
     state = PROCESS.state()
@@ -286,7 +286,7 @@ def visible_devices() -> tuple[Device, ...]:
     """
     machine = PROCESS.state().machine
     visible = machine.visible_gpus()
-    among = f"{count(len(visible.gpus), 'GPU')} {visible.origin}"
+    among = seen_gpus(visible)
     return tuple(
         Device(visible.assign([gpu], f"ordinal {ordinal} of {among}"), machine.simulated)
         for ordinal, gpu in enumerate(visible.gpus)

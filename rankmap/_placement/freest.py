@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rankmap._core.records import MOST_BYTES, PAGE, Assignment
-from rankmap._core.text import count, size
+from rankmap._core.text import seen_gpus, size
 from rankmap._job.refusals import place_among_all
 from rankmap._memory.entries import Seat
 from rankmap._memory.ledger import Ledger
@@ -64,7 +64,7 @@ def plan(node: NodeRequests) -> dict[int, Assignment]:
         elif not has_a_choice(request):
             planned[rank] = request.fixed or dealing.without_gpus(request)
         elif granted:
-            among = f"{count(len(request.visible.gpus), 'GPU')} {request.visible.origin}"
+            among = seen_gpus(request.visible)
             room = size(node.ledger.claimable(granted[0]))
             reason = f"the freest of {among}, with room for {room} after others' claims"
             planned[rank] = request.visible.assign([s.gpu for s in granted if s.gpu], reason)

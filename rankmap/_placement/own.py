@@ -16,7 +16,7 @@ from rankmap._core.records import (
     PolicyPosition,
     VisibleGpus,
 )
-from rankmap._core.text import count
+from rankmap._core.text import seen_gpus
 from rankmap._job import launcher_table
 from rankmap._job.launcher_table import RAY, RAYS_DEVICE
 from rankmap._node.machine import Machine
@@ -76,8 +76,7 @@ def made_current(state: State, launch: Launch) -> Assignment | None:
     visible = state.machine.visible_gpus()
     if len(visible.gpus) < 2 or not (ordinal := _chosen_ordinal(state)):
         return None
-    among = f"{count(len(visible.gpus), 'GPU')} {visible.origin}"
-    reason = f"the program made it current, as ordinal {ordinal} of {among}"
+    reason = f"the program made it current, as ordinal {ordinal} of {seen_gpus(visible)}"
     return visible.assign(visible.gpus[ordinal : ordinal + 1], reason)
 
 
@@ -185,7 +184,7 @@ def left_to(visible: VisibleGpus, launch: Launch, note: str) -> Assignment | Non
     is_placed = note.startswith("topology ")
     if len(visible.gpus) == 1 and not is_placed:
         return None
-    reason = f"rankmap left it {count(len(visible.gpus), 'GPU')} {visible.origin}"
+    reason = f"rankmap left it {seen_gpus(visible)}"
     mine = visible.assign(visible.gpus, reason)._replace(is_placed=is_placed)
     return mine if note.endswith(f" {_owner(mine, launch)}") else None
 

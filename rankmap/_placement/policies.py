@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from rankmap._core.records import Assignment, Launch, PolicyPosition, VisibleGpus
-from rankmap._core.text import count, ranges
+from rankmap._core.text import count, ranges, seen_gpus
 from rankmap._job.refusals import local_rank_of, place_among_all
 from rankmap._placement import dealing, nearness
 from rankmap._placement.nearness import Group, Nearness
@@ -66,8 +66,7 @@ def by_local_rank(visible: VisibleGpus, launch: Launch, policy: str = "cyclic") 
         place_among_all(launch, f"The {policy} policy")
     place = numbering.place_of(local_rank, launch.local_size, gpus)
     rule = numbering.words.format(local_size=launch.local_size)
-    among = f"{count(gpus, 'GPU')} {visible.origin}"
-    reason = f"local rank {local_rank} ({launch.source}) {rule} {among}"
+    reason = f"local rank {local_rank} ({launch.source}) {rule} {seen_gpus(visible)}"
     mine = visible.assign([visible.gpus[place]], reason)
     return mine._replace(position=PolicyPosition(policy, place, gpus))
 

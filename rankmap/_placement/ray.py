@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rankmap._core.errors import LauncherError, NoDeviceError
 from rankmap._core.records import Assignment, GpuCount, Launch, VisibleGpus
-from rankmap._core.text import count, setting
+from rankmap._core.text import seen_gpus, setting
 from rankmap._job.launcher_table import RAY, RAYS_DEVICE
 
 
@@ -18,7 +18,7 @@ def assignment(
     named = re.fullmatch(r"[a-z]+:([0-9]{1,9})", env[RAYS_DEVICE].strip())
     if not named or not visible.gpus:
         return None
-    among = f"{count(len(visible.gpus), 'GPU')} {visible.origin}"
+    among = seen_gpus(visible)
     ordinals = _all_ordinals(int(named[1]))
     if max(ordinals) >= len(visible.gpus):
         raise LauncherError(

@@ -67,8 +67,9 @@ class NewThreads:
         vendor = _vendors.of(mine.gpu.kind)
         try:
             vendor.make_current(mine.gpu, mine.ordinal, ExitStack())
-            for framework in () if vendor.has_a_current_gpu else _frameworks.built_for(vendor.kind):
-                framework.use(mine.ordinal)
+            if not vendor.has_a_current_gpu:
+                for framework in _frameworks.built_for(vendor.kind):
+                    framework.use(mine.ordinal)
         except (BindError, RuntimeError) as error:
             # The thread may be the one that saves a checkpoint after the GPU has failed.
             warnings.warn(f"A new thread is not on the rank's GPU. {error}", RuntimeWarning, 2)

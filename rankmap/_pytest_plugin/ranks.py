@@ -11,7 +11,7 @@ import pytest
 from rankmap._core.errors import RankFailedError, RankmapError
 from rankmap._core.text import host_name
 from rankmap._job.job import has_meeting_place, is_running
-from rankmap._job.team import ALONE, BRIEFLY, Team
+from rankmap._job.team import ALONE, GRACE_SECONDS, Team
 from rankmap._placement.process import PROCESS
 
 _END = "the end of its run"
@@ -72,7 +72,7 @@ class Ranks:
         with suppress(RankmapError):
             self._test, team = _END, self._team()
             is_unsure = is_interrupted or not self._have_met
-            with team.call("pytest", BRIEFLY if is_unsure else math.inf):
+            with team.call("pytest", GRACE_SECONDS if is_unsure else math.inf):
                 same_test, _ = self._roll_call(team, "")
                 if not same_test:
                     self._out_of_step(team)

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from rankmap._core.processes import Family, Turn
 from rankmap._job.job import is_running
 
+ENDING_SECONDS = 4.5  # the most that a failed rank has to report and to end its job
 _ONE_PIECE = 4000  # pipes and Open MPI pass on 4 KiB at a time
 
 

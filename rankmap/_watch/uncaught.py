@@ -72,7 +72,7 @@ def _end_the_job(error: BaseException) -> None:
     world, status = ending.running_mpi(), ending.status_for(error)
     if os.getpid() not in marks or is_at_a_prompt or not (world and status):
         return
-    ending.die_within(4.5)
+    ending.die_within(ending.ENDING_SECONDS)
     ending.flush()
     if isinstance(error, RankFailedError):
         time.sleep(1)  # the rank at fault has more to say, and ends this one

@@ -95,7 +95,7 @@ class _Watch:
                 raise followed from error.__cause__
             return
         try:
-            ending.die_within(4.5)
+            ending.die_within(ending.ENDING_SECONDS)
             _attempt(ending.flush, 0.3)
             if isinstance(error, RankFailedError):
                 time.sleep(2)  # the rank at fault has more to say, and ends this one
