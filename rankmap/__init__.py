@@ -32,7 +32,7 @@ from rankmap._core.errors import (
 if TYPE_CHECKING:
     from rankmap._batching.autobatch import AutoBatch
     from rankmap._batching.oom import is_oom
-    from rankmap._batching.retry import max_batch_size
+    from rankmap._batching.search import max_batch_size
     from rankmap._budgets.budget import Budget, Memory, memory, nbytes_avail_mapper
     from rankmap._budgets.split import split
     from rankmap._placement.bind import bind
@@ -77,7 +77,7 @@ _LAZY = {
     "bind": "_placement.bind",
     "init_torch_distributed": "_placement.distributed",
     "is_oom": "_batching.oom",
-    "max_batch_size": "_batching.retry",
+    "max_batch_size": "_batching.search",
     "memory": "_budgets.budget",
     "nbytes_avail_mapper": "_budgets.budget",
     "own_devices": "_placement.device",

@@ -31,7 +31,7 @@ PUBLIC = {
         "init_torch_distributed": "(comm=None, *, backend=None)",
         "is_oom": "(error)",
         "max_batch_size": "(trial, comm=None, *, start=1, max_size=None, reserve=None)",
-        "AutoBatch": "imap map size",
+        "AutoBatch": "accumulate imap map size",
         "Device": "kind name ordinal pci_bus_id physical_index reason simulated "
         "to_cupy to_jax to_torch uuid",
         "Memory": "cached free source total used",
@@ -115,7 +115,11 @@ def test_autobatchs_arguments_and_the_errors_base():
     assert outline(rankmap.AutoBatch.__init__) == "(self, start=1024, *, max_size=None)"
     assert (
         outline(rankmap.AutoBatch.map)
-        == "(self, function, *arrays, join=None, progress=False, cost=None)"
+        == "(self, function, *arrays, join=None, progress=False, cost=None, lengths=None, pad=None)"
+    )
+    assert (
+        outline(rankmap.AutoBatch.accumulate)
+        == "(self, loss_of, *arrays, module, reduction, weights=None, cost=None, exact=True)"
     )
     assert outline(rankmap.AutoBatch.imap) == "(self, function, items, *, cost=None)"
     errors = [getattr(rankmap, name) for name in rankmap.__all__ if name.endswith("Error")]

@@ -3,86 +3,140 @@
 import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, islice
 from numbers import Real
 from typing import Any, NamedTuple
 
+from rankmap import _frameworks
 from rankmap._batching import trees
 
 _MOST_ITEMS = 1 << 16  # or the size, if that is more. Items that cost nothing would have no limit
 
 
 class Slice(NamedTuple):
-    arguments: list[Any]
+    start: int  # in the order in which the items are run
     length: int
     cost: float
     is_full: bool  # the input didn't run short
 
 
 class Arrays:
-    """The input of `map`."""
+    """The input of `map` and `accumulate`."""
 
-    def __init__(self, arrays: Sequence[Any], cost: Any) -> None:
+    def __init__(self, arrays: Sequence[Any], cost: Any, lengths: Any = None) -> None:
         self._arrays, self.total, self.done = arrays, _length(arrays), 0
-        self._ends = None if cost is None else list(accumulate(_costs(cost, self.total), initial=0))
+        self._ends: list[float] = []  # the cost of the items before each
+        self._lengths: list[float] = []
+        self.order: list[int] = []  # the items' places as they are run, unless that is as given
+        if cost is not None and lengths is not None:
+            raise ValueError("Both cost and lengths say what a slice costs.\nPass one of them.")
+        if is_number(cost):
+            cost = [checked(cost, "cost")] * self.total
+        if cost is not None:
+            self._ends = list(accumulate(one_for_each("cost", cost, self.total), initial=0))
+        if lengths is not None:
+            self._lengths = one_for_each("lengths", lengths, self.total)
+            self.order = sorted(range(self.total), key=self._lengths.__getitem__, reverse=True)
 
     def peek(self, size: int, most: int) -> Slice:
         """The next items that cost `size` at most, and are no more than `most`; at least one."""
         start, ends = self.done, self._ends
-        end = bisect_right(ends, ends[start] + size) - 1 if ends else start + size
-        end = min(max(end, start + 1), start + most, self.total)
-        cost = ends[end] - ends[start] if ends else end - start
-        parts = [_cut(array, slice(start, end)) for array in self._arrays]
-        return Slice(parts, end - start, cost, end < self.total or cost >= size)
+        most = min(most, self.total - start)
+        if ends:
+            length = min(most, max(1, bisect_right(ends, ends[start] + size) - 1 - start))
+            cost = ends[start + length] - ends[start]
+        else:
+            each = self._lengths[self.order[start]] if self.order else 1
+            length = min(most, max(1, int(size // each))) if each else most
+            cost = length * each
+        return Slice(start, length, cost, start + length < self.total or cost >= size)
+
+    def arguments(self, part: Slice) -> list[Any]:
+        span = slice(part.start, part.start + part.length)
+        places = self.order[span] if self.order else span
+        return [cut(array, places) for array in self._arrays]
+
+    def is_all(self, part: Slice) -> bool:
+        return part.length == self.total
+
+    def place_of(self, part: Slice) -> int:
+        """Where the user has its first item."""
+        return self.order[part.start] if self.order else part.start
+
+    def drop(self, part: Slice) -> None:
+        self.done += part.length
 
 
 class Stream:
     """The input of `imap`. It holds one slice and one item more."""
 
-    def __init__(self, items: Iterable[Any], cost: Callable[[Any], Any] | None) -> None:
-        self._items, self._cost = iter(items), cost
+    def __init__(self, items: Iterable[Any], cost: Any) -> None:
+        self._items = iter(items)
+        self._cost = cost if cost is None or callable(cost) else checked(cost, "cost")
         self._waiting: deque[tuple[Any, float]] = deque()
-        self._read = 0
+        self.done = 0
 
     def peek(self, size: int, most: int) -> Slice:
         """As `Arrays.peek`, but it is empty at the end."""
-        most = min(most, max(size, _MOST_ITEMS) if self._cost else size)
-        items: list[Any] = []
-        total = 0.0
-        for item, cost in self._ahead(most):
-            if items and total + cost > size:
-                return Slice([items], len(items), total, True)
-            items.append(item)
+        most = min(most, size if self._cost is None else max(size, _MOST_ITEMS))
+        length, total = 0, 0.0
+        for cost in self._costs_ahead(most):
+            if length and total + cost > size:
+                return Slice(self.done, length, total, True)
+            length += 1
             total += cost
-        return Slice([items], len(items), total, len(items) == most)
+        return Slice(self.done, length, total, length == most)
 
-    def _ahead(self, most: int) -> Iterable[tuple[Any, float]]:
-        yield from islice(self._waiting, most)
+    def _costs_ahead(self, most: int) -> Iterable[float]:
+        yield from (cost for _, cost in islice(self._waiting, most))
         for item in islice(self._items, max(0, most - len(self._waiting))):
-            cost = _checked(self._cost(item), f"The cost of item {self._read}") if self._cost else 1
+            cost = 1 if self._cost is None else self._cost
+            if callable(cost):
+                cost = checked(cost(item), f"The cost of item {self.done + len(self._waiting)}")
             self._waiting.append((item, cost))
-            self._read += 1
-            yield item, cost
+            yield cost
 
-    def drop(self, count: int) -> None:
-        for _ in range(count):
+    def arguments(self, part: Slice) -> list[Any]:
+        return [[item for item, _ in islice(self._waiting, part.length)]]
+
+    def is_all(self, part: Slice) -> bool:
+        return not part.start and not part.is_full
+
+    def place_of(self, part: Slice) -> int:
+        return part.start
+
+    def drop(self, part: Slice) -> None:
+        self.done += part.length
+        for _ in range(part.length):
             self._waiting.popleft()
 
 
-def _cut(array: Any, part: slice) -> Any:
+def cut(array: Any, places: slice | list[int]) -> Any:
+    """Those items of an array, or of each array in a mapping."""
+    if array is None:
+        return None
     if not isinstance(array, Mapping):
-        return None if array is None else array[part]
-    made = trees.mapping_like(array, {key: _cut(value, part) for key, value in array.items()})
+        return array[places] if isinstance(places, slice) else _taken(array, places)
+    made = trees.mapping_like(array, {key: cut(value, places) for key, value in array.items()})
     if isinstance(encodings := getattr(made, "_encodings", None), list):
-        vars(made)["_encodings"] = encodings[part]  # a tokenizer's, for word_ids and the like
+        vars(made)["_encodings"] = cut(encodings, places)  # a tokenizer's, for word_ids
     return made
+
+
+def _taken(array: Any, places: list[int]) -> Any:
+    if library := _frameworks.owner_of(array):
+        return library.take(array, places)
+    if isinstance(array, Sequence):
+        items = [array[place] for place in places]
+        return tuple(items) if isinstance(array, tuple) else items
+    return getattr(array, "iloc", array)[places]  # pandas would take a list for labels
 
 
 def _length(arrays: Sequence[Any]) -> int:
     lengths = [n for place, each in enumerate(arrays) for n in _lengths(each, f"Array {place}")]
     if not lengths:
-        raise TypeError("map needs at least one array after the function.")
+        raise TypeError("There must be at least one array after the function.")
     if len(set(lengths)) > 1:
         raise ValueError(f"The arrays have lengths {lengths}; they must be equal.")
     return lengths[0]
@@ -105,18 +159,23 @@ def _lengths(array: Any, name: str, is_inner: bool = False) -> list[int]:
         ) from None
 
 
-def _costs(cost: Any, total: int) -> list[float]:
-    values = cost.tolist() if hasattr(cost, "tolist") else cost
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) or getattr(value, "ndim", None) == 0
+
+
+def one_for_each(name: str, numbers: Any, total: int) -> list[float]:
+    """An argument that has a number for each item."""
+    values = numbers.tolist() if hasattr(numbers, "tolist") else numbers
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        raise TypeError(f"cost is {cost!r}; for map it must have a number for each item.")
+        raise TypeError(f"{name} is {numbers!r}; it must have a number for each item.")
     values = list(islice(values, total + 1))
     if len(values) != total:
         has = len(values) if len(values) < total else f"more than {total}"
-        raise ValueError(f"cost has {has} numbers, but there are {total} items.")
-    return [_checked(value, f"cost[{place}]") for place, value in enumerate(values)]
+        raise ValueError(f"{name} has {has} numbers, but there are {total} items.")
+    return [checked(value, f"{name}[{place}]") for place, value in enumerate(values)]
 
 
-def _checked(cost: Any, name: str) -> float:
+def checked(cost: Any, name: str) -> float:
     number = cost.item() if getattr(cost, "ndim", None) == 0 else cost
     if not isinstance(number, int | float | Real):
         raise TypeError(f"{name} is {cost!r:.80}; it must be a number.")

@@ -78,6 +78,14 @@ _SIZE_LIMIT = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 
+_TOO_SMALL = re.compile(
+    r"""
+      expected[ ]more[ ]than[ ]1[ ]value[ ]per[ ]channel
+    | batch[ _]size.{0,40}(at[ ]least|(greater|larger|more)[ ]than|>=?)[ ]?([12]|one|two)\b
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
 _OUT_OF_MEMORY = re.compile(
     r"""
     # Most libraries, in words.
@@ -159,6 +167,11 @@ def is_oom(error: BaseException) -> bool:
 def is_size_limit(error: BaseException) -> bool:
     """Whether an error is one that a size past a kernel's or an index's limit gives."""
     return any(_SIZE_LIMIT.search(text) for _, text in _symptoms(error))
+
+
+def is_too_small(error: BaseException) -> bool:
+    """Whether an error says that a batch has too few items to take statistics of."""
+    return any(_TOO_SMALL.search(text) for _, text in _symptoms(error))
 
 
 def _symptoms(error: BaseException) -> list[tuple[BaseException, str]]:

@@ -46,6 +46,11 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     return zipped(lambda only: function(only[0]), [tree])
 
 
+def of_rows(function: Callable[[Any], Any], tree: Any) -> Any:
+    """As `mapped`, but None stays."""
+    return mapped(lambda leaf: None if leaf is None else function(leaf), tree)
+
+
 def _tuple_like(model: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
     # A named tuple, or one of torch's such as max's result, keeps its fields.
     made: tuple[Any, ...] = getattr(model, "_make", type(model))(values)

@@ -26,7 +26,7 @@ _CPU_ONLY = ["numpy"]
 
 def imported() -> list[Framework]:
     """The imported libraries that can compute on a GPU."""
-    return [adapter(name, module) for name in FRAMEWORKS if (module := _ready(name))]
+    return [adapter(name, module) for name in FRAMEWORKS if (module := module_if_imported(name))]
 
 
 def following(kind: str) -> list[Framework]:
@@ -51,14 +51,14 @@ def able_to(method: str) -> list[str]:
 def owner_of(array: object) -> ArrayLibrary | None:
     """The library whose array this is."""
     for name in (*_CPU_ONLY, *FRAMEWORKS):
-        if module := _ready(name):
+        if module := module_if_imported(name):
             library: ArrayLibrary = adapter(name, module)
             if library.owns(array):
                 return library
     return None
 
 
-def _ready(name: str) -> ModuleType | None:
+def module_if_imported(name: str) -> ModuleType | None:
     module = sys.modules.get(name)
     if module is None or getattr(module.__spec__, "_initializing", False):
         return None  # another thread may be partway through the import

@@ -79,6 +79,11 @@ class Usage(NamedTuple):
     under_cap: int | None = None  # how much more its limit allows, if it has one
 
 
+def corner(array: Any) -> tuple[slice, ...]:
+    """Where an array lies in a larger one that starts with it."""
+    return tuple(map(slice, array.shape))
+
+
 class ArrayLibrary(ABC):
     name: str
 
@@ -91,6 +96,16 @@ class ArrayLibrary(ABC):
     def join(self, parts: Sequence[Any]) -> Any:
         """Concatenate along the first dimension."""
         return self._module.concatenate(list(parts))
+
+    def take(self, array: Any, places: list[int]) -> Any:
+        """Those rows, in that order."""
+        return array[places]
+
+    def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
+        """Filled out to a shape, at the end of each dimension."""
+        larger = self._module.full(shape, value, dtype=array.dtype)
+        larger[corner(array)] = array
+        return larger
 
     def copy(self, array: Any) -> Any:
         return copy.copy(array)

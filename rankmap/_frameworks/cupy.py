@@ -29,6 +29,14 @@ class Adapter(Framework):
             start += len(part)
         return joined
 
+    def take(self, array: Any, places: list[int]) -> Any:
+        with array.device:
+            return super().take(array, places)
+
+    def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
+        with array.device:
+            return super().padded(array, shape, value)
+
     def copy(self, array: Any) -> Any:
         # The pool keeps each stream's blocks apart. On the program's own, this would be cut from a
         # large block that the function has just freed, and pin it.

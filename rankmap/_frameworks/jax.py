@@ -77,6 +77,13 @@ class Adapter(Framework):
     def join(self, parts: Sequence[Any]) -> Any:
         return self.copy(self._module.numpy.concatenate(list(parts)))
 
+    def take(self, array: Any, places: list[int]) -> Any:
+        return array[self._module.numpy.asarray(places)]
+
+    def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
+        widths = [(0, wanted - had) for had, wanted in zip(array.shape, shape, strict=True)]
+        return self._module.numpy.pad(array, widths, constant_values=value)
+
     def copy(self, array: Any) -> Any:
         """An array can't be overwritten, but a failure to compute it may show only now."""
         return self._module.block_until_ready(array)

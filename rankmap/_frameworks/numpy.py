@@ -17,3 +17,11 @@ class Adapter(ArrayLibrary):
         if any(map(masked.isMaskedArray, parts)):
             return masked.concatenate(list(parts))  # the plain function would drop the masks
         return super().join(parts)
+
+    def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
+        masked, larger = self._module.ma, super().padded(array, shape, value)
+        if masked.isMaskedArray(array):
+            return masked.array(
+                larger, mask=super().padded(masked.getmaskarray(array), shape, True)
+            )
+        return larger

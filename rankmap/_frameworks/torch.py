@@ -14,6 +14,7 @@ from rankmap._frameworks.base import (
     Framework,
     Limit,
     Usage,
+    corner,
     fraction_of,
     number_in,
     packages_named,
@@ -34,6 +35,11 @@ class Adapter(Framework):
 
     def owns(self, array: object) -> bool:
         return isinstance(array, self._module.Tensor)
+
+    def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
+        larger = array.new_full(shape, value)
+        larger[corner(array)] = array
+        return larger
 
     def copy(self, array: Any) -> Any:
         return array.clone()

@@ -43,6 +43,12 @@ def shares_of(
     return found
 
 
+def shares_as_they_stand(caller: Caller, mine: Assignment) -> Shares:
+    """Collective. A look at who shares the rank's pools, which empties no cache."""
+    ledger = ledger_of(caller, mine)
+    return shares.of_rank(ledger, ledger.seats[caller.team.rank], {})
+
+
 def ledger_of(caller: Caller, mine: Assignment, disk: Reading | None = None) -> Ledger:
     """Collective. Every rank has taken its seats: its GPUs', then the host's and the disk's."""
     members = Members(caller)

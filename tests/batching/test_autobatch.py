@@ -3,10 +3,8 @@ import itertools
 import logging
 import pickle
 import random
-import warnings
 import weakref
 from collections import OrderedDict, namedtuple
-from contextlib import suppress
 from types import MappingProxyType
 
 import numpy
@@ -194,21 +192,21 @@ def test_wrong_arguments(call, error, message):
         call()
 
 
-def test_a_result_of_another_length_warns_once_and_is_still_joined():
-    with pytest.warns(RuntimeWarning, match="length 2 for a slice of 3 items") as caught:
-        assert AutoBatch(3).map(lambda a: numpy.stack([a, a]), numpy.arange(6)).shape == (4, 3)
-    assert [each.filename for each in caught] == [__file__]
-    with pytest.warns(RuntimeWarning, match=r"result\['odd'\] has length 0"):
-        kept = AutoBatch(2).map(
-            lambda a: {"odd": torch.tensor([[n] for n in a if n > 3])}, range(6)
-        )
-    assert kept["odd"].tolist() == [[4], [5]]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        stacked = AutoBatch(3).map(
-            lambda a: numpy.stack([a, a]), numpy.arange(6), join=numpy.hstack
-        )
-    assert stacked.tolist() == [list(range(6))] * 2
+@pytest.mark.parametrize("size", [3, 100])
+def test_a_result_of_another_length_needs_join(size):
+    def stack(a):
+        return numpy.stack([a, a])
+
+    def odd(a):
+        return a[a % 2 == 1]
+
+    batch, items = AutoBatch(size), numpy.arange(6)
+    with pytest.raises(ValueError, match=r"(?s)length 2 for a slice of . items.*pass join="):
+        batch.map(stack, items)
+    with pytest.raises(ValueError, match=r"result\['odd'\]\[1\] has length"):
+        batch.map(lambda a: {"odd": (a, odd(a).tolist())}, items)
+    assert batch.map(stack, items, join=numpy.hstack).tolist() == [list(range(6))] * 2
+    assert batch.map(odd, items, join=numpy.concatenate).tolist() == [1, 3, 5]
 
 
 @pytest.mark.parametrize(
@@ -438,7 +436,14 @@ def test_imap_is_lazy_and_holds_one_batch():
         (lambda b: b.imap(list, 5), TypeError, "items is a int"),
         (lambda b: next(b.imap(list, [1, -3], cost=int)), ValueError, "cost of item 1 is -3"),
         (lambda b: next(b.imap(lambda x: x[1:], [1, 2])), ValueError, "1 results for 2 items"),
-        (lambda b: next(b.imap(lambda x: (numpy.array(x),) * 2, [1, 2])), TypeError, "zip"),
+        (lambda b: next(b.imap(lambda x: (x, x[1:]), [1, 2, 3])), ValueError, r"in result\[1\]"),
+        (lambda b: next(b.imap(lambda x: {"n": 1}, [1])), TypeError, r"\['n'\] is a int"),
+        (lambda b: b.imap(list, [1], cost=-1), ValueError, "cost is -1"),
+        (lambda b: b.map(list, [1], cost=[1], lengths=[1]), ValueError, "cost and lengths"),
+        (lambda b: b.map(list, [1], lengths=[1, 2]), ValueError, "lengths has more than 1"),
+        (lambda b: b.map(list, [1], lengths=5), TypeError, "lengths is 5"),
+        (lambda b: b.map(list, [1], pad="0"), TypeError, "pad is '0'"),
+        (lambda b: b.map(list, [1], pad=0, join=list), ValueError, "no effect with join"),
         (lambda b: next(b.imap(sum, [1, 2])), TypeError, "returned a int"),
     ],
 )
@@ -449,8 +454,10 @@ def test_wrong_costs_and_streams(call, error, message):
 
 @pytest.mark.parametrize("stack", [numpy.stack, list])
 def test_a_stack_as_high_as_the_slice_is_long_is_noticed(stack):
-    with pytest.warns(RuntimeWarning, match="has length 2 for a slice of 1"), suppress(ValueError):
+    with pytest.raises(ValueError, match="has length 2 for a slice of 1"):
         AutoBatch(2).map(lambda a: stack([a, a * 10]), numpy.arange(6.0))
+    with pytest.raises(ValueError, match="2 results for 1 items"):
+        list(AutoBatch(2).imap(lambda a: stack([a, a]), range(6)))
 
 
 def test_items_of_the_users_own_classes_come_back_as_they_are():

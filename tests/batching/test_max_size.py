@@ -2,6 +2,7 @@ import socket
 import weakref
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -262,3 +263,41 @@ def test_a_reserve_that_nothing_can_be_held_to_warns(cluster):
         report(failure(rankmap.max_batch_size, int, max_size=4, reserve=1))
     """
     assert cluster.nvidia(1).python(code).startswith("RuntimeWarning: reserve had no effect")
+
+
+def with_batchnorm(most, groups=1):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+
+    def trial(size):
+        if size > most:
+            raise MemoryError
+        for part in torch.ones(size, 2).chunk(groups):
+            model(part)
+
+    return trial
+
+
+@pytest.mark.parametrize(("start", "most", "groups"), [(1, 12, 1), (3, 2, 1), (1, 16, 4)])
+def test_a_size_that_is_too_small_for_the_model_is_passed_over(start, most, groups):
+    assert rankmap.max_batch_size(with_batchnorm(most, groups), start=start, max_size=99) == most
+
+
+def test_no_size_is_both_large_and_small_enough():
+    with pytest.raises(DoesNotFitError, match="2 doesn't fit, and a batch of 1 is too small"):
+        rankmap.max_batch_size(with_batchnorm(1), max_size=99)
+    with pytest.raises(ValueError, match="max_size is 1, and a batch of 1 is too small"):
+        rankmap.max_batch_size(with_batchnorm(9), max_size=1)
+    with pytest.raises(ValueError, match=r"^Expected more than 1 value"):
+        rankmap.max_batch_size(with_batchnorm(999, groups=999), max_size=999)
+
+
+def test_a_size_that_is_too_small_on_one_rank(cluster):
+    code = """
+        def trial(size):
+            if size > 12:
+                raise MemoryError
+            if rank and size < 3:
+                raise ValueError("batch size must be at least 2 in each half")
+        report(rankmap.max_batch_size(trial, comm, max_size=99))
+    """
+    assert cluster.job(2, code) == [12, 12]

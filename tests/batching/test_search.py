@@ -2,7 +2,7 @@ from statistics import mean
 
 import pytest
 
-from rankmap._batching.retry import Bracket
+from rankmap._batching.sizes import Bracket
 
 
 def search(limit, start, ceiling=1 << 48):

@@ -1,0 +1,119 @@
+"""Keeping DDP quiet while each rank runs its own slices, and then having it reduce once.
+
+`no_sync` alone isn't enough: under it DDP's forward still sends buffers and rebuilds its buckets,
+and the last backward pass, which would reduce, is as likely to run out as any other.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from rankmap._batching import modules
+from rankmap._batching.gradients import Gradients
+from rankmap._job.team import Team
+
+
+class Replicas:
+    """The DDP models inside a module. With none, every method does nothing."""
+
+    def __init__(self, models: Sequence[Any]) -> None:
+        self.models = models
+        self.group = models[0].process_group if models else None
+        self._reducing = [each for each in models if each.require_backward_grad_sync]
+        self._parameters: list[list[Any]] = []  # of each that reduces
+        self._lacking: set[Any] = set()
+
+    @property
+    def name(self) -> str:
+        """The call's, by which ranks find out that only some of them are under `no_sync`."""
+        is_reduced = len(self._reducing) == len(self.models)
+        return "accumulate" if is_reduced else "accumulate under no_sync()"
+
+    def prepare(self, team: Team) -> None:
+        """Collective. Send now what a first forward pass would."""
+        for model in self.models:
+            if option := _unsupported_option(model, self.group):
+                raise ValueError(
+                    f"accumulate can't slice a step of DistributedDataParallel with {option}.\n"
+                    "Wrap the model without that."
+                )
+        self._parameters = list(map(_reduced_parameters, self._reducing))
+        team.barrier()
+        for model in self.models:
+            model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
+            _send_buffers(model)
+
+    @contextmanager
+    def silenced(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for model in self.models:
+                undo.enter_context(model.no_sync())
+                model.require_forward_param_sync = False
+                undo.callback(setattr, model, "require_forward_param_sync", model in self._reducing)
+            yield
+
+    def fill_gaps(self, gradients: Gradients) -> None:
+        """Give zeros to the parameters that this rank's slices didn't use. Another's may have."""
+        self._lacking = {p for each in self._parameters for p in each if gradients.has_none(p)}
+        if not self._lacking:
+            return
+        gradients.set_aside(self._lacking)
+        layers = (layer for model in self._reducing for layer in model.modules())
+        sparse = {layer.weight for layer in layers if modules.has_sparse_gradients(layer)}
+        for parameter in self._lacking:
+            zeros = parameter.new_zeros(parameter.shape)
+            parameter.grad = zeros.to_sparse(1) if parameter in sparse else zeros
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self._lacking)
+
+    def reduce(self, team: Team, any_has_gaps: bool) -> None:
+        """Collective. Call it only once every rank is known to have its gradients."""
+        parameters = [parameter for each in self._parameters for parameter in each]
+        are_used = [True] * len(parameters)
+        if any_has_gaps:
+            are_used = team.on_any_rank(*(each not in self._lacking for each in parameters))
+        for model, its_own in zip(self._reducing, self._parameters, strict=True):
+            _reduce(model, its_own)
+            _send_buffers(model)
+        for parameter, is_used in zip(parameters, are_used, strict=True):
+            if not is_used:
+                parameter.grad = None  # or the optimizer would decay it
+
+
+def _unsupported_option(model: Any, group: object) -> str:
+    """Each of these sends messages of its own from within a pass, or counts the passes."""
+    options = {
+        "static_graph=True": model.static_graph,
+        "mixed_precision": model.mixed_precision is not None,
+        "delay_all_reduce_named_params": model._delay_all_reduce_params,
+        "the Python reducer": model._use_python_reducer,
+        "join()": model._join_config.enable,
+        "a process group other than the first such model's": model.process_group is not group,
+    }
+    return next((name for name, is_set in options.items() if is_set), "")
+
+
+def _reduced_parameters(model: Any) -> list[Any]:
+    named = model.module.named_parameters()
+    return [p for name, p in named if p.requires_grad and name not in model.parameters_to_ignore]
+
+
+def _send_buffers(model: Any) -> None:
+    if model.will_sync_module_buffers():
+        model._sync_buffers()
+
+
+def _reduce(model: Any, parameters: list[Any]) -> None:
+    """A backward pass that adds zeros sets off DDP's own buckets and communication hook."""
+    import torch
+
+    zeros = [
+        torch.zeros_like(each.grad) if each.grad.is_sparse else each.new_zeros(()).expand_as(each)
+        for each in parameters
+    ]
+    model.reducer.prepare_for_forward()
+    model.reducer.prepare_for_backward([each.view_as(each) for each in parameters])
+    torch.autograd.backward(parameters, zeros)
+    model.reducer._check_reducer_finalized()  # it waits in silence for a parameter frozen since

@@ -1,0 +1,107 @@
+"""Running a function on one slice after another, and again on a smaller one where it runs out."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from rankmap._batching import retry
+from rankmap._batching.caps import ShareKeeper
+from rankmap._batching.guard import Guard
+from rankmap._batching.inputs import Arrays, Slice, Stream
+from rankmap._batching.join import Results
+from rankmap._batching.oom import is_oom
+from rankmap._batching.sizes import PATIENCE, Sizer
+from rankmap._core.errors import DoesNotFitError, describe_error
+
+
+class Run:
+    """One call of an AutoBatch. Its caps and hooks stay only while it is entered as a context."""
+
+    def __init__(
+        self, source: Arrays | Stream, sizer: Sizer, keeper: ShareKeeper, guard: Guard
+    ) -> None:
+        self.source, self.sizer, self._keeper, self._guard = source, sizer, keeper, guard
+        self._caps, self._hooks = ExitStack(), ExitStack()
+        self._is_held, self._attempts = False, 0
+        self._collections: int | None = None
+
+    def __enter__(self) -> "Run":
+        self.keep_to_share()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_held = False
+        with self._hooks:
+            self._caps.close()
+
+    def keep_to_share(self) -> None:
+        keeper = self._keeper
+        # The function may be what opens the GPU, and looking before every slice would be too slow.
+        if self._attempts % PATIENCE < 2:
+            keeper.look_for_a_gpu()
+        if keeper.has_a_gpu and (not self._is_held or keeper.is_due()):
+            self._caps.close()  # a share is never above a cap, so the last would hide new room
+            self._is_held = True
+            if keeper.hold(self._caps):
+                self.sizer.let_grow()
+
+    def attempt(self, call: Callable[[Slice], Any], part: Slice) -> tuple[Any, Exception | None]:
+        """The result, or the error if memory ran out."""
+        self.keep_to_share()
+        self._attempts += 1
+        self._guard.begin_slice(not self.source.is_all(part), self._hooks)
+        # When a size above a known fit fails, only its own garbage stands in the retry's way.
+        self._collections = retry.older_collections() if part.cost > self.sizer.size else None
+        return retry.attempt(call, [part], self.sizer.smaller_ran(part))
+
+    def recover(self, part: Slice, error: Exception) -> int:
+        """Clear up after a slice of several items. Return the most items for the next attempt."""
+        self.sizer.note_failure(part, is_oom(error))
+        self._clear_up(error, self._collections)
+        # Costs below 1 can leave the size where it was.
+        return part.length // 2 if self.sizer.next_size() >= part.cost else sys.maxsize
+
+    def _clear_up(self, error: Exception, since: int | None) -> None:
+        retry.clear_up(error, since)
+        if self._guard.has_added_to_a_gradient():
+            raise DoesNotFitError(
+                "A slice ran out of memory after it had begun to add to .grad, so passing it again "
+                f"would count its gradients twice: {describe_error(error)}\nFor a training step, "
+                "use AutoBatch.accumulate. For gradients that are results, use torch.autograd.grad."
+            ) from error
+
+    def next_result(
+        self, call: Callable[[Slice], Any], most: int, kept: Results | None = None
+    ) -> tuple[Any, Slice]:
+        """Run the next slice that fits, of at most `most` items."""
+        source, sizer = self.source, self.sizer
+        while True:
+            part = source.peek(sizer.next_size(), min(most, sizer.next_length()))
+            result, error = self.attempt(call, part)
+            if error is None:
+                sizer.note_success(part)
+                source.drop(part)
+                return result, part
+            if part.length > 1:
+                most = min(part.length - 1, self.recover(part, error))
+            elif kept and kept.make_room():
+                self._clear_up(error, None)
+                sizer.note_more_room()
+            else:
+                raise self.does_not_fit(part, error, bool(kept and kept.hold_graphs())) from error
+
+    def does_not_fit(self, part: Slice, error: Exception, has_graphs: bool) -> DoesNotFitError:
+        if has_graphs:
+            remedy = (
+                "The earlier results hold their autograd graphs, with all of their activations. "
+                "Call the model under torch.no_grad(), or detach what the function returns."
+            )
+        elif part.start:
+            remedy = "Earlier items did fit. Leave this one out or shorten it, or free some memory."
+        else:
+            remedy = "Use a smaller model or item, or free some memory."
+        return DoesNotFitError(
+            f"A batch of 1 doesn't fit, at item {self.source.place_of(part)}: "
+            f"{describe_error(error)}\n{remedy}"
+        )

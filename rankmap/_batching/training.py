@@ -1,0 +1,209 @@
+"""`accumulate`: a training step in slices, which starts again when one of them runs out."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+from rankmap._batching import gradients, modules
+from rankmap._batching.buffers import Buffers
+from rankmap._batching.caps import ShareKeeper
+from rankmap._batching.ddp import Replicas
+from rankmap._batching.gradients import Gradients
+from rankmap._batching.guard import Guard, refuse_communication
+from rankmap._batching.inputs import Arrays, Slice, one_for_each
+from rankmap._batching.runs import Run
+from rankmap._batching.sizes import Sizer
+from rankmap._core.errors import DoesNotFitError
+from rankmap._core.text import host_name
+from rankmap._job.signals import collective, let_through
+from rankmap._job.team import Team
+from rankmap._job.teams import Comm
+from rankmap._placement.process import PROCESS
+
+_REMEDY = (
+    "Put that layer in eval mode, or use one that treats each item alone, such as GroupNorm. If "
+    "each slice may have statistics of its own, pass exact=False."
+)
+
+
+class Request(NamedTuple):
+    """The arguments of `accumulate`, as the user gave them."""
+
+    loss_of: Callable[..., Any]
+    arrays: Sequence[Any]
+    module: Any
+    reduction: str
+    weights: Any
+    cost: Any
+    exact: bool
+
+
+def accumulate(request: Request, sizer: Sizer, keeper: ShareKeeper) -> float:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(request.module, torch.nn.Module):
+        raise TypeError(f"module is a {type(request.module).__name__}; it must be a torch module.")
+    layers = list(request.module.modules())
+    if modules.is_in_a_group():
+        refuse_communication(modules.how_it_is_sharded(layers))
+    replicas = Replicas(list(filter(modules.is_ddp, layers)))
+    return _on_every_rank(replicas.group, partial(Step, request, replicas, sizer, keeper), replicas)
+
+
+@collective
+def _on_every_rank(comm: Comm, make_step: Callable[[], "Step"], replicas: Replicas) -> float:
+    team = PROCESS.teams.of(comm)
+    with team.call(replicas.name):
+        step = make_step()
+        replicas.prepare(team)
+        with ExitStack() as undo, step.gradients:
+            buffers = Buffers(step.module)
+            undo.callback(buffers.restore)
+            with let_through(), replicas.silenced():
+                loss, failure = step.run(buffers)
+            any_failed, any_has_gaps = team.on_any_rank(bool(failure), replicas.has_gaps)
+            if any_failed:
+                raise _shared(team, failure) from (failure and failure.__cause__)
+            step.gradients.keep()
+            undo.pop_all()
+        replicas.reduce(team, any_has_gaps)
+        return loss
+
+
+def _shared(team: Team, failure: DoesNotFitError | None) -> DoesNotFitError:
+    """Collective. The lowest failing rank's error, for every rank to raise."""
+    where = f"On rank {team.rank} on {host_name()}: " if team.has_comm else ""
+    return DoesNotFitError(team.first_complaint(f"{where}{failure}" if failure else ""))
+
+
+class Step:
+    """This rank's own part of a step, which sends no message."""
+
+    def __init__(
+        self, request: Request, replicas: Replicas, sizer: Sizer, keeper: ShareKeeper
+    ) -> None:
+        import torch
+
+        _check(request, torch.is_grad_enabled())
+        self._request, self._replicas, self._sizer = request, replicas, sizer
+        self._source = Arrays(request.arrays, request.cost)
+        self._weights = _weights(request, self._source.total)
+        self._total_weight = math.fsum(self._weights)
+        self._guard = Guard(_REMEDY if request.exact else "", replicas.models)
+        self._guard.notes_gradients = False
+        self._run = Run(self._source, sizer, keeper, self._guard)
+        self._first_node = torch._C._autograd._get_sequence_nr()
+        self._has_a_graph = False
+        self.module, self.gradients = request.module, Gradients()
+
+    def run(self, buffers: Buffers) -> tuple[float, DoesNotFitError | None]:
+        """Return the loss, or the error if a single item doesn't fit."""
+        from torch.nn.parameter import is_lazy
+
+        # The graph shows most of these too, but not those inside a reentrant checkpoint.
+        learning = (each for each in self.module.parameters() if each.requires_grad)
+        self.gradients.set_aside(each for each in learning if not is_lazy(each))
+        most = sys.maxsize
+        with self._run as run:
+            while True:
+                parts, losses = self._slices(most), []
+                for part in parts:
+                    loss, error = run.attempt(self._pass, part)
+                    if error is not None:
+                        break
+                    losses.append(loss)
+                if error is None:
+                    return self._finish(parts, losses), None
+                self.gradients.drop()
+                if part.length <= 1:
+                    failure = run.does_not_fit(part, error, has_graphs=False)
+                    failure.__cause__ = error
+                    return math.nan, failure
+                most = min(most, run.recover(part, error))
+                buffers.require_restorable(error)
+                buffers.restore()
+
+    def _slices(self, most: int) -> list[Slice]:
+        """All at one size, since a trial of a larger one would cost the slices before it."""
+        source, parts = self._source, []
+        size, most = self._sizer.next_size(), min(most, self._sizer.next_length())
+        source.done = 0
+        while source.done < source.total:
+            part = source.peek(size, most)
+            leaves_one = source.total - source.done - part.length == 1
+            if leaves_one and part.length > 2 and not self._request.exact:
+                part = source.peek(size, part.length - 1)  # BatchNorm1d refuses a single item
+            source.drop(part)
+            if self._factor(part):  # a mean over no weight is NaN
+                parts.append(part)
+        return parts or [Slice(0, 0, 0, False)]
+
+    def _factor(self, part: Slice) -> float:
+        """What the slice's loss counts for in the whole batch's."""
+        if self._request.reduction == "sum" or self._source.is_all(part):
+            return 1.0
+        if self._total_weight:
+            own = self._weights[part.start : part.start + part.length]
+            return math.fsum(own) / self._total_weight
+        return part.length / self._source.total
+
+    def _pass(self, part: Slice) -> Any:
+        """Forward and backward. Return the loss as a tensor, so that nothing waits for the GPU."""
+        import torch
+
+        if not part.start:
+            self._guard.check_all_of(self.module)  # compiled code calls no hook
+        loss = self._request.loss_of(*self._source.arguments(part))
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            shape = f" of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else ""
+            raise TypeError(
+                f"loss_of returned a {type(loss).__name__}{shape}; it must return a tensor with "
+                f"one number, the {self._request.reduction} over its slice."
+            )
+        if loss.requires_grad:
+            self._has_a_graph = True
+            graph = gradients.graph_under([loss])
+            self.gradients.set_aside(gradients.leaves_of(graph))
+            # What was computed before the step, such as an encoder's output, serves every slice.
+            is_shared = any(node._sequence_nr() < self._first_node for node in graph)
+            with torch.autocast(loss.device.type, enabled=False):
+                loss.backward(torch.full_like(loss, self._factor(part)), retain_graph=is_shared)
+        return loss.detach().clone()
+
+    def _finish(self, parts: list[Slice], losses: list[Any]) -> float:
+        if not self._has_a_graph and self._source.total:
+            raise ValueError(
+                "loss_of returned a loss that depends on no parameter that needs a gradient.\n"
+                "Return the loss itself, neither detached nor computed under no_grad."
+            )
+        self._sizer.note_success(max(parts, key=lambda part: (part.cost, part.length)))
+        self._replicas.fill_gaps(self.gradients)
+        pairs = zip(parts, losses, strict=True)
+        return sum(self._factor(part) * float(loss) for part, loss in pairs)
+
+
+def _check(request: Request, is_grad_enabled: bool) -> None:
+    if not callable(request.loss_of):
+        raise TypeError(f"loss_of is {request.loss_of!r}; it must be callable.")
+    if request.reduction not in ("mean", "sum"):
+        raise ValueError(
+            f'reduction is {request.reduction!r}; it must be "mean" or "sum", whichever loss_of '
+            "gives over its slice."
+        )
+    if not is_grad_enabled:
+        raise ValueError(
+            "accumulate was called under no_grad or inference_mode, so there would be no "
+            "gradients.\nFor a loss alone, use map."
+        )
+
+
+def _weights(request: Request, total: int) -> list[float]:
+    if request.weights is None:
+        return []
+    if request.reduction == "sum":
+        raise ValueError(
+            'weights are those of a mean, but reduction is "sum".\nLeave them out, or pass "mean".'
+        )
+    return one_for_each("weights", request.weights, total)

@@ -1,0 +1,245 @@
+"""What `map` and `imap` refuse to do slice by slice, and that they keep to the rank's share."""
+
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from rankmap import AutoBatch, DoesNotFitError
+from rankmap.testing import simulate
+from tests.batching.limits import limit, run_out
+from tests.driver.hardware import GIB
+
+ITEMS = torch.linspace(-1, 1, 16).reshape(8, 2) ** 3
+
+
+def by_map(batch, function):
+    return batch.map(function, ITEMS)
+
+
+def by_imap(batch, function):
+    return torch.stack(list(batch.imap(lambda rows: function(torch.stack(rows)), ITEMS)))
+
+
+@pytest.fixture(params=[by_map, by_imap])
+def run(request):
+    return request.param
+
+
+def mlp(middle=None):
+    return nn.Sequential(nn.Linear(2, 3), middle or nn.Tanh(), nn.Linear(3, 1))
+
+
+@pytest.mark.parametrize("where", ["inside", "after", "checkpoint"])
+def test_a_slice_that_has_added_to_grad_is_not_passed_again(run, where):
+    model, calls = mlp(), []
+    if where == "inside":
+        limit(model[0], "backward", 4)
+
+    def function(part):
+        calls.append(len(part))
+        if where == "checkpoint":
+            output = checkpoint(model, part.clone().requires_grad_(), use_reentrant=True)
+        else:
+            output = model(part)
+        output.sum().backward()
+        return output.detach() if len(part) <= 4 else run_out()
+
+    with pytest.raises(DoesNotFitError, match=r"AutoBatch\.accumulate"):
+        run(AutoBatch(8), function)
+    assert calls == [8]
+
+
+def test_a_slice_that_ran_out_before_its_backward_pass_gives_the_true_gradients(run):
+    model = mlp()
+    (expected,) = torch.autograd.grad(model(ITEMS).sum(), model[0].weight)
+    limit(model[2], "forward", 3)
+
+    def function(part):
+        model(part).sum().backward()
+        return part
+
+    run(AutoBatch(8), function)
+    assert torch.allclose(model[0].weight.grad, expected)
+
+
+@pytest.mark.parametrize("how", ["grad", "frozen", "inputs"])
+def test_forces_are_retried(run, how):
+    model = mlp().requires_grad_(how != "frozen")
+
+    def forces(part):
+        places = part.clone().requires_grad_()
+        energy = model(places).sum()
+        if how == "grad":
+            return torch.autograd.grad(energy, places)[0]
+        energy.backward(inputs=[places] if how == "inputs" else None)
+        return places.grad
+
+    expected = forces(ITEMS)
+    limit(model[0], "backward", 3)
+    assert torch.allclose(run(AutoBatch(8), forces), expected)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: mlp(nn.BatchNorm1d(3)),
+        lambda: mlp(nn.LazyBatchNorm1d()),
+        lambda: mlp(nn.BatchNorm1d(3, track_running_stats=False)).eval(),
+        lambda: mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))),
+        lambda: torch.jit.script(mlp(nn.BatchNorm1d(3))),
+        lambda: torch.compile(mlp(nn.BatchNorm1d(3)), backend="eager"),
+    ],
+    ids=["training", "lazy", "no statistics", "spectral", "scripted", "compiled"],
+)
+def test_a_layer_that_slicing_changes_is_refused_once_it_splits(run, make):
+    model = make()
+    assert len(run(AutoBatch(9), lambda part: model(part))) == 8
+    with pytest.raises(ValueError, match=r"would change the result: (\w*BatchNorm1d|spectral)"):
+        run(AutoBatch(4), lambda part: model(part))
+
+
+def test_batchnorm_is_refused_when_running_out_splits_it_and_runs_in_eval_mode(run):
+    model = mlp(nn.BatchNorm1d(3))
+    model[0].spare = nn.BatchNorm1d(3)
+    limit(model[0], "forward", 4)
+    with pytest.raises(ValueError, match="eval mode"):
+        run(AutoBatch(9), model)
+    model[1].eval()
+    assert len(run(AutoBatch(9), model)) == 8
+
+
+def test_a_compiled_model_is_compiled_once_and_gives_no_warning():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    model = torch.compile(mlp(), backend=backend, fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(3):
+            AutoBatch(4).map(model, ITEMS)
+    assert len(graphs) == 1
+
+
+def test_no_hook_is_left_and_another_thread_may_train_meanwhile():
+    def state():
+        hooks = nn.modules.module._global_forward_pre_hooks
+        return dict(hooks), torch.autograd._engine_run_backward, list(warnings.filters)
+
+    before, model = state(), mlp(nn.BatchNorm1d(3))
+
+    def function(part):
+        thread = threading.Thread(target=lambda: AutoBatch(8).map(model, ITEMS))
+        thread.start()
+        thread.join()
+        return model(ITEMS) if len(part) < 3 else part
+
+    with pytest.raises(ValueError, match="BatchNorm1d"):
+        AutoBatch(3).map(function, ITEMS)
+    assert model[1].num_batches_tracked == 3
+    results = AutoBatch(2).imap(list, range(9))
+    next(results)
+    assert state() == before
+
+
+@pytest.mark.torch
+def test_a_function_that_communicates_gets_an_error_on_one_rank_alone(cluster):
+    code = """
+        import torch
+        from torch import nn
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+        from torch.nn.parallel import DistributedDataParallel
+        import rankmap.models
+        def mlp(*middle):
+            return nn.Sequential(nn.Linear(2, 4), *middle, nn.Linear(4, 2))
+        models = {
+            "plain": DistributedDataParallel(mlp()),
+            "buffers": DistributedDataParallel(mlp(nn.BatchNorm1d(4))).eval(),
+            "sync": mlp(nn.SyncBatchNorm(4)),
+            "fsdp1": FullyShardedDataParallel(mlp(), device_id=torch.device("cpu")),
+            "fsdp2": fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,))),
+            "shard": rankmap.models.shard(mlp(), comm, {"0": "colwise", "1": "rowwise"}),
+        }
+        said, items, batch = {}, torch.ones(5, 2), rankmap.AutoBatch(2)
+        if rank == 0:
+            for name, model in models.items():
+                said[name] = failure(batch.map, lambda x: model(x), items)
+            for name in "fsdp1", "fsdp2", "shard":
+                model = models[name]
+                step = failure(batch.accumulate, model, items, module=model, reduction="sum")
+                assert step == said[name], step
+            ddp = models["plain"]
+            loss_of = lambda x: ddp(x).sum()
+            step = failure(batch.accumulate, loss_of, items, module=ddp.module, reduction="sum")
+            assert step == said["plain"], step
+            with torch.no_grad():
+                assert len(batch.map(ddp, items)) == 5
+                assert failure(batch.map, models["buffers"], items) == said["buffers"]
+                assert len(batch.map(models["buffers"].module, items)) == 5
+        torch.distributed.barrier()
+        report([said, torch.distributed.get_world_size()])
+    """
+    (said, size), _ = cluster.group_job(2, code)
+    assert size == 2
+    assert {name: text.partition(" through ")[2].split()[0] for name, text in said.items()} == {
+        "plain": "DistributedDataParallel.",
+        "buffers": "DistributedDataParallel.",
+        "sync": "SyncBatchNorm",
+        "fsdp1": "FSDP.",
+        "fsdp2": "FSDP.",
+        "shard": "a",
+    }
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("opening", ["rankmap.bind(comm)", ""], ids=["bound", "unopened"])
+def test_two_ranks_on_one_gpu_each_keep_to_their_share(cluster, opening):
+    code = f"""
+        import torch
+        {opening}
+        share = rankmap.nbytes_avail_mapper(comm)["device"]
+        def function(items):
+            torch.empty(len(items) * 6 * MIB, dtype=torch.uint8, device="cuda")
+            return items
+        items, weight = list(range(3000)), torch.nn.Linear(1, 1)
+        def loss_of(part):
+            return len(function(part)) * weight.bias.sum()
+        for turn in range(2):
+            if turn == rank:
+                assert rankmap.AutoBatch().map(function, items) == items
+                assert list(rankmap.AutoBatch().imap(function, items)) == items
+                rankmap.AutoBatch().accumulate(loss_of, items, module=weight, reduction="sum")
+            comm.Barrier()
+        peak = torch.cuda.max_memory_reserved()
+        report([peak / share, torch.cuda.get_per_process_memory_fraction(), int(weight.bias.grad)])
+    """
+    for used, fraction, gradient in cluster.nvidia(1).with_runtime().job(2, code, timeout=120):
+        assert 0.8 < used < 1.05
+        assert (fraction, gradient) == (1.0, 3000)
+
+
+@pytest.mark.torch
+def test_work_on_the_cpu_opens_no_shared_gpu(cluster):
+    code = """
+        import torch
+        report(rankmap.AutoBatch().map(torch.neg, torch.arange(5)).tolist())
+    """
+    assert cluster.nvidia(1).with_runtime().job(2, code) == [[0, -1, -2, -3, -4]] * 2
+    assert cluster.log("context") == []
+
+
+def test_it_keeps_to_a_simulated_share(monkeypatch):
+    monkeypatch.setenv("MPI_LOCALRANKID", "0")
+    monkeypatch.setenv("MPI_LOCALNRANKS", "2")
+    with simulate("1x8GiB") as machine:
+        batch = AutoBatch(16)
+        batch.map(lambda part: machine.allocate(len(part) * GIB) and part, list(range(50)))
+        assert batch.size == 3
