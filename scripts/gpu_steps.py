@@ -47,6 +47,7 @@ HALVES = {
         libraries.torchrun,
         libraries.jax_shares,
         running_out.search_with_adam,
+        running_out.accumulate,
         running_out.join_on_a_full_gpu,
         models.placement,
         models.shard,

@@ -375,6 +375,62 @@ def costs(machines):
     yield round(memory, 2) <= 1, f"imap's peak memory, 500,000 items / 50,000: {memory:.2f}"
 
 
+def lengths(machines):
+    code = """
+        import random
+        draw, limit = random.Random(0), 20_000
+        items = [min(8192, max(1, round(draw.lognormvariate(5, 1)))) for _ in range(50_000)]
+        def run(**how):
+            calls, padded = [], []
+            def function(part):
+                calls.append(len(part))
+                if len(part) * max(part) > limit:
+                    raise MemoryError
+                padded.append(len(part) * max(part))
+                return part
+            assert rankmap.AutoBatch(max_size=1 << 30).map(function, items, **how) == items
+            return sum(padded) / sum(items), len(calls) / -(-sum(items) // limit)
+        report([run(lengths=items), run(cost=items)])
+    """
+    (padding, calls), (by_cost, _) = machines.stand_in().python(code)
+    yield padding <= 1.1, f"padded / real tokens with lengths=: {padding:.3f}; cost=: {by_cost:.1f}"
+    yield calls <= 1.5, f"calls with lengths= / the fewest: {calls:.2f}"
+
+
+def accumulate(machines):
+    code = """
+    import torch
+    from torch import nn
+    torch.set_num_threads(1)
+    blocks = [[nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()] for _ in range(4)]
+    model = nn.Sequential(*(layer for block in blocks for layer in block))
+    def loss_of(part):
+        if len(part) > 256:
+            raise MemoryError
+        return model(part).square().mean()
+    batch, inputs = rankmap.AutoBatch(), torch.randn(2048, 256)
+    def ours():
+        model.zero_grad()
+        return batch.accumulate(loss_of, inputs, module=model, reduction="mean")
+    def by_hand():
+        model.zero_grad()
+        total = 0
+        for part in inputs.split(batch.size):
+            loss = loss_of(part) * len(part) / len(inputs)
+            loss.backward()
+            total += loss.detach()
+        return total.item()
+    for _ in range(10):
+        ours()
+    report(race(3, ours, by_hand))
+    """
+    ours, by_hand = machines.timed().python(RACE + code)
+    yield (
+        ours < 1.05 * by_hand,
+        f"settled accumulate / a loop by hand ({by_hand * 1000:.0f} ms): {ours / by_hand:.3f}",
+    )
+
+
 def preview(machines):
     code = """
         import resource, subprocess, time
@@ -492,6 +548,8 @@ def main():
             ensemble,
             autobatch,
             costs,
+            lengths,
+            accumulate,
             preview,
             topology,
             logs,

@@ -34,7 +34,7 @@ def test_a_users_pytest_mpi_tests_pass_with_one_gpu_and_with_none(cluster, gpus)
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
-def test_training_finds_its_batch_size_and_learns(cluster, launcher):
+def test_training_learns(cluster, launcher):
     if launcher == "mpirun":
         done = cluster.command(sys.executable, EXAMPLES / "train.py", ranks=2)
     else:
@@ -53,6 +53,22 @@ def test_the_syntax_of_the_slurm_scripts(cluster, name):
     assert "#SBATCH" not in commands
 
 
+def test_training_keeps_its_batch_and_its_ranks_in_step_when_one_runs_out(cluster):
+    code = f"""
+        import runpy, torch
+        def limit(module, inputs):
+            if rank and isinstance(module, torch.nn.Linear) and len(inputs[0]) > 1000:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+        torch.nn.modules.module.register_module_forward_pre_hook(limit)
+        example = runpy.run_path({str(EXAMPLES / "train.py")!r})
+        assert example["losses"][-1] < example["losses"][0] / 2
+        report([example["batch"].size, example["layers"][-1].weight.tolist()])
+    """
+    (whole, weights), (sliced, other_weights) = cluster.job(2, code, timeout=120)
+    assert (whole, weights) == (4096, other_weights)
+    assert 950 <= sliced <= 1000
+
+
 def test_the_size_that_is_found_trains_when_one_rank_runs_out(cluster):
     # Rank 1 has room for 1000 items, or for 700 beside the state of an Adam that has stepped.
     code = f"""
@@ -65,7 +81,7 @@ def test_the_size_that_is_found_trains_when_one_rank_runs_out(cluster):
                 if len(inputs[0]) > (700 if stepped else 1000):
                     raise torch.OutOfMemoryError("CUDA out of memory")
         torch.nn.modules.module.register_module_forward_pre_hook(limit)
-        example = runpy.run_path({str(EXAMPLES / "train.py")!r})
+        example = runpy.run_path({str(EXAMPLES / "largest_batch.py")!r})
         steps = int(example["layers"][1].num_batches_tracked)
         report([example["size"], steps, example["losses"][-1] < example["losses"][0] / 2])
     """

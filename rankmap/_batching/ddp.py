@@ -41,7 +41,8 @@ class Replicas:
         team.barrier()
         for model in self.models:
             model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
-            _send_buffers(model)
+            if model.will_sync_module_buffers():
+                model._sync_buffers()
 
     @contextmanager
     def silenced(self) -> Iterator[None]:
@@ -69,14 +70,25 @@ class Replicas:
         return bool(self._lacking)
 
     def reduce(self, team: Team, any_has_gaps: bool) -> None:
-        """Collective. Call it only once every rank is known to have its gradients."""
+        """Collective. A backward pass that adds zeros sets off DDP's own buckets and hook."""
+        import torch
+
         parameters = [parameter for each in self._parameters for parameter in each]
-        are_used = [True] * len(parameters)
+        zeros = [list(map(_zeros_for, each)) for each in self._parameters]
+        outputs = [
+            [parameter.view_as(parameter) for parameter in each] for each in self._parameters
+        ]
+        are_used = [each not in self._lacking for each in parameters]
         if any_has_gaps:
-            are_used = team.on_any_rank(*(each not in self._lacking for each in parameters))
-        for model, its_own in zip(self._reducing, self._parameters, strict=True):
-            _reduce(model, its_own)
-            _send_buffers(model)
+            are_used = team.on_any_rank(*are_used)
+        team.barrier()
+        for place, model in enumerate(self._reducing):
+            model.reducer.prepare_for_forward()
+            model.reducer.prepare_for_backward(outputs[place])
+            torch.autograd.backward(self._parameters[place], zeros[place])
+            model.reducer._check_reducer_finalized()  # it would wait for a parameter frozen since
+            if model.will_sync_module_buffers():
+                model._sync_buffers()
         for parameter, is_used in zip(parameters, are_used, strict=True):
             if not is_used:
                 parameter.grad = None  # or the optimizer would decay it
@@ -100,20 +112,10 @@ def _reduced_parameters(model: Any) -> list[Any]:
     return [p for name, p in named if p.requires_grad and name not in model.parameters_to_ignore]
 
 
-def _send_buffers(model: Any) -> None:
-    if model.will_sync_module_buffers():
-        model._sync_buffers()
-
-
-def _reduce(model: Any, parameters: list[Any]) -> None:
-    """A backward pass that adds zeros sets off DDP's own buckets and communication hook."""
+def _zeros_for(parameter: Any) -> Any:
+    """A gradient that takes no memory."""
     import torch
 
-    zeros = [
-        torch.zeros_like(each.grad) if each.grad.is_sparse else each.new_zeros(()).expand_as(each)
-        for each in parameters
-    ]
-    model.reducer.prepare_for_forward()
-    model.reducer.prepare_for_backward([each.view_as(each) for each in parameters])
-    torch.autograd.backward(parameters, zeros)
-    model.reducer._check_reducer_finalized()  # it waits in silence for a parameter frozen since
+    if parameter.grad.is_sparse:
+        return torch.zeros_like(parameter.grad)
+    return parameter.new_zeros(()).expand_as(parameter)

@@ -104,3 +104,22 @@ def search_with_adam(me):
     assert loss == loss and size < 1 << 24, (loss, size)
     peak = torch.cuda.max_memory_allocated() / rankmap.memory().total
     return f"batch {size} trains; the search's peak was {peak:.0%} of the GPU"
+
+
+@step(frameworks=["torch"], needs=["kernels"])
+def accumulate(me):
+    """True failures, in a step whose whole batch runs only once the GPU has room again."""
+    torch, nn, device = me.library, me.library.nn, rankmap.bind().to_torch()
+    model = nn.Sequential(nn.Linear(64, 8192), nn.GELU(), nn.Linear(8192, 1)).double().to(device)
+    inputs = torch.randn(1 << 15, 64, dtype=torch.float64, device=device)  # 2 GiB a layer
+
+    def loss_of(part):
+        return model(part).square().mean()
+
+    expected = torch.autograd.grad(loss_of(inputs), model.parameters())
+    rest = me.empty(rankmap.nbytes_avail_mapper()["device"] - 1024 * MIB)
+    batch = rankmap.AutoBatch(len(inputs))
+    batch.accumulate(loss_of, inputs, module=model, reduction="mean")
+    torch.testing.assert_close([each.grad for each in model.parameters()], list(expected))
+    assert batch.size < len(inputs)
+    return f"the whole batch's gradients in slices of {batch.size}, beside {rest.nbytes // MIB} MiB"

@@ -268,6 +268,10 @@ def test_the_cpu_and_a_simulated_gpu_and_autobatch(cluster):
             simulated = rankmap.bind().to_jax()
         doubled = rankmap.AutoBatch(2).map(lambda x: 2 * x, jax.numpy.arange(5))
         assert isinstance(doubled, jax.Array)
+        def ones(part):
+            return jax.numpy.ones((1, int(part[0])), int)
+        padded = rankmap.AutoBatch(2).map(ones, jax.numpy.arange(1, 3), lengths=[1, 2], pad=7)
+        assert padded.tolist() == [[1, 7], [1, 1]]
         report([simulated.platform, rankmap.physical_device().to_jax().platform, doubled.tolist()])
     """
     assert cluster.python(code) == ["cpu", "cpu", [0, 2, 4, 6, 8]]

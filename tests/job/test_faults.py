@@ -61,7 +61,15 @@ def test_models_over_a_process_group_and_under_torchrun(cluster):
         def model():
             return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
 
+        ddp = torch.nn.parallel.DistributedDataParallel(model().append(torch.nn.BatchNorm1d(4)))
+        ddp.eval()
+
+        def train():
+            loss_of, inputs = lambda part: ddp(part).sum(), torch.ones(3, 4)
+            rankmap.AutoBatch(2).accumulate(loss_of, inputs, module=ddp, reduction="sum")
+
         calls = [
+            train,
             lambda: rankmap.models.shard(model(), None, {"0": "colwise", "1": "rowwise"}),
             lambda: rankmap.models.plan_placement(model(), comm),
             lambda: rankmap.init_torch_distributed(comm),
