@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rankmap import _vendors
 from rankmap._cli import complain
-from rankmap._core.children import TimedOutError, call_within
+from rankmap._core.children import OwnTimer, TimedOutError, call_within
 from rankmap._core.errors import LauncherError, NoDeviceError, RankmapError
 from rankmap._core.records import Gpu, GpuStatus, Host, Node, Reading, VisibleGpus
 from rankmap._core.text import host_name
@@ -154,7 +154,7 @@ class GuardedMachine(LiveMachine):
 @contextmanager
 def or_else_exit(seconds: float, complaint: str) -> Iterator[None]:
     """For a step that must run in this thread, and may be stuck in the driver."""
-    timer = threading.Timer(seconds, lambda: os._exit(complain("check", complaint, 1)))
+    timer = OwnTimer(seconds, lambda: os._exit(complain("check", complaint, 1)))
     with suppress(RuntimeError):
         timer.start()
     try:

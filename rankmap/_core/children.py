@@ -34,6 +34,14 @@ class TimedOutError(Exception):
     """A child or a call took longer than it was given."""
 
 
+class OwnThread(threading.Thread):
+    """One that has to run when the driver hangs, so it isn't put on the bound GPU first."""
+
+
+class OwnTimer(threading.Timer, OwnThread):
+    """The same, for a timer."""
+
+
 def can_start() -> bool:
     """False in a frozen program, whose executable is not Python."""
     return bool(sys.executable) and not getattr(sys, "frozen", False)
@@ -152,7 +160,7 @@ def call_within(seconds: float, function: Callable[..., _T], *arguments: object)
         except Exception as error:
             errors.append(error)
 
-    thread = threading.Thread(target=run, daemon=True)
+    thread = OwnThread(target=run, daemon=True)
     try:
         thread.start()
     except RuntimeError:  # an rlimit leaves no room for its stack

@@ -8,7 +8,6 @@ import math
 import os
 import pickle
 import sys
-import threading
 import time
 from array import array
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
+from rankmap._core.children import OwnTimer
 from rankmap._core.errors import LauncherError, RankFailedError
 from rankmap._core.records import Launch
 from rankmap._core.text import host_name
@@ -263,7 +263,7 @@ class StoreTeams:
         rank, size = self._job.launchers_rank(), self._job.launchers_size()
         usual = dist.default_pg_timeout
         timeout = timedelta(seconds=min(seconds, usual.total_seconds()))
-        warning = threading.Timer(vote.WARNING_SECONDS, vote.warn, (call, rank))
+        warning = OwnTimer(vote.WARNING_SECONDS, vote.warn, (call, rank))
         warning.start()
         try:
             store, rank, size = next(dist.rendezvous("env://", rank, size, timeout=timeout))

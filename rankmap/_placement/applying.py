@@ -30,7 +30,8 @@ def isolation(machine: Machine, mine: Assignment, launch: Launch) -> Mapping[str
     vendor, daemon = _vendors.of(mine.gpus[0].kind), machine.has_sharing_daemon()
     is_planned = mine.position or mine.sharers or len(mine.gpus) > 1 or mine.is_placed
     settings = vendor.isolating(mine.gpus, machine.node(), machine.env, daemon)
-    if RAYS_DEVICE in machine.env and not machine.simulated:  # accelerate goes by its ordinal too
+    names_a_gpu = machine.env.get(RAYS_DEVICE, "").startswith(vendor.labels.device_prefix)
+    if names_a_gpu and not machine.simulated:  # accelerate goes by its ordinal too
         settings[RAYS_DEVICE] = f"{vendor.labels.device_prefix}:0"
     return {**settings, NOTE_VARIABLE: own.note_for(mine, launch) if is_planned else None}
 

@@ -268,7 +268,9 @@ def call_if_in_doubt(team: Team, name: str, limit: float = math.inf) -> Team:
     """
     if not PROCESS.job.must_ask(team):
         return ALONE
-    return team.call(name, limit if os.environ.get(TIMEOUT) else min(limit, _SECONDS_IN_DOUBT))
+    if not os.environ.get(TIMEOUT, "").strip():
+        limit = min(limit, _SECONDS_IN_DOUBT)
+    return team.call(name, limit)
 
 
 def visible_devices() -> tuple[Device, ...]:

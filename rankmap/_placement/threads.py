@@ -7,15 +7,16 @@ there, it would compute on another rank's GPU, in a second context.
 only one each. So `Thread.start` is wrapped instead, from the first binding that needs it.
 """
 
+import logging
 import os
 import threading
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
 from types import MethodType
 
 from rankmap import _frameworks, _vendors
+from rankmap._core.children import OwnThread
 from rankmap._core.errors import BindError
 from rankmap._core.records import Assignment
 
@@ -55,7 +56,9 @@ class NewThreads:
             vars(thread).pop("run", None)
             if had_its_own:
                 vars(thread)["run"] = run
-            self._enter(inherit())
+            mine = inherit()
+            if not isinstance(thread, OwnThread):
+                self._enter(mine)
             run()
 
         # A method, since other libraries that wrap `start`, such as Sentry's, call its `__func__`.
@@ -71,5 +74,6 @@ class NewThreads:
                 for framework in _frameworks.built_for(vendor.kind):
                     framework.use(mine.ordinal)
         except (BindError, RuntimeError) as error:
-            # The thread may be the one that saves a checkpoint after the GPU has failed.
-            warnings.warn(f"A new thread is not on the rank's GPU. {error}", RuntimeWarning, 2)
+            # The thread may be the one that saves a checkpoint after the GPU has failed, so it has
+            # to run. A warning could be turned into an error.
+            logging.getLogger("rankmap").warning("A new thread is not on the rank's GPU. %s", error)

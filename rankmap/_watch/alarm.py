@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from rankmap._core.children import OwnThread
 from rankmap._job.store_server import own_connections, tcp_store_under
 from rankmap._watch import ending
 
@@ -30,7 +31,7 @@ class Alarm:
         self._store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
         self._connections: set[Any] = set()  # the listener's
         self._is_over = threading.Event()
-        self._listener = threading.Thread(target=self._listen, daemon=True, name="rankmap watch")
+        self._listener = OwnThread(target=self._listen, daemon=True, name="rankmap watch")
         atexit.register(self._see_the_listener_out)
         self._listener.start()
 

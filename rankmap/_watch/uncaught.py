@@ -6,7 +6,6 @@ knows that nothing has caught an error, so this waits to hear it from there.
 
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from importlib import import_module
@@ -14,6 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from rankmap._batching.oom import linked
+from rankmap._core.children import OwnTimer
 from rankmap._core.errors import RankFailedError
 from rankmap._core.text import host_name, plain
 from rankmap._watch import ending
@@ -83,7 +83,7 @@ def _end_the_job(error: BaseException) -> None:
     import_module("mpi4py.run").set_abort_status(status)
     vars(sys)["_rankmap_pause"] = _Pause()
     # A thread or a worker may keep it from ending.
-    timer = threading.Timer(_EXIT_SECONDS, ending.end_the_job, (status, None, world))
+    timer = OwnTimer(_EXIT_SECONDS, ending.end_the_job, (status, None, world))
     timer.daemon = True
     timer.start()
 

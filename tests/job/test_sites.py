@@ -298,6 +298,8 @@ def test_exec_and_children_keep_to_rays_choice(cluster):
     for env, gpu in (of_ray("cuda:2"), 2), (of_ray("cuda:1", "0,3") | halves, 3):
         done = cluster.nvidia(4).command(*command, "ACCELERATE_TORCH_DEVICE", env=env)
         assert cluster.results(program, done, 1) == [[gpu, "cuda:0"]]
+    code = "rankmap.bind(isolate=True); report(os.environ['ACCELERATE_TORCH_DEVICE'])"
+    assert cluster.python(code, ACCELERATE_TORCH_DEVICE="cpu") == "cpu"
     code = "report(rankmap.physical_device().physical_index)"
     assert cluster.python(code, **of_ray("cuda:2"), RANKMAP_SIMULATE="1x8GiB") == 0
 

@@ -96,6 +96,23 @@ def test_threads_follow_the_latest_binding_and_leave_nothing_behind(cluster):
     assert cluster.nvidia(3).python(CURRENT + code) == [True, 7]
 
 
+def test_a_failed_gpu_stops_neither_the_users_threads_nor_our_own(cluster):
+    code = """
+    import time, warnings
+    from rankmap._core.children import call_within
+    from rankmap._vendors.nvidia.libcuda import Driver
+    rankmap.bind(device=rankmap.visible_devices()[1])
+    def fail(*_):
+        raise RuntimeError("an illegal memory access was encountered")
+    Driver.retain = fail
+    warnings.simplefilter("error")
+    saved = in_a_thread(lambda: "saved")
+    Driver.retain = lambda *_: time.sleep(60)
+    report([saved, call_within(5, lambda: "flushed")])
+    """
+    assert cluster.nvidia(2).python(CURRENT + code) == ["saved", "flushed"]
+
+
 def test_a_thread_starts_on_the_gpu_of_the_thread_that_starts_it(cluster):
     code = """
     gpus = rankmap.visible_devices()
