@@ -46,11 +46,16 @@ class Run:
             if keeper.hold(self._caps):
                 self.sizer.let_grow()
 
-    def attempt(self, call: Callable[[Slice], Any], part: Slice) -> tuple[Any, Exception | None]:
+    def attempt(
+        self, call: Callable[[Slice], Any], part: Slice, is_guarded: bool = True
+    ) -> tuple[Any, Exception | None]:
         """The result, or the error if memory ran out."""
         self.keep_to_share()
         self._attempts += 1
-        self._guard.begin_slice(not self.source.is_all(part), self._hooks)
+        if is_guarded:
+            self._guard.begin_slice(not self.source.is_all(part), self._hooks)
+        else:
+            self._hooks.close()
         # When a size above a known fit fails, only its own garbage stands in the retry's way.
         self._collections = retry.older_collections() if part.cost > self.sizer.size else None
         return retry.attempt(call, [part], self.sizer.smaller_ran(part))

@@ -108,14 +108,11 @@ class Step:
         most = sys.maxsize
         with self._run as run:
             while True:
-                parts, losses = self._slices(most), []
-                for part in parts:
-                    loss, error = run.attempt(self._pass, part)
-                    if error is not None:
-                        break
-                    losses.append(loss)
+                parts = self._slices(most)
+                losses, error = self._passes(parts)
                 if error is None:
                     return self._finish(parts, losses), None
+                part = parts[len(losses)]
                 self.gradients.drop()
                 if part.length <= 1:
                     failure = run.does_not_fit(part, error, has_graphs=False)
@@ -124,6 +121,18 @@ class Step:
                 most = min(most, run.recover(part, error))
                 buffers.require_restorable(error)
                 buffers.restore()
+
+    def _passes(self, parts: list[Slice]) -> tuple[list[Any], Exception | None]:
+        """The slices' losses, up to the first that runs out, and then its error."""
+        losses: list[Any] = []
+        for part in parts:
+            # The first slice shows what loss_of calls, and the guard's hooks would slow the rest.
+            is_first = not losses
+            loss, error = self._run.attempt(partial(self._pass, is_first), part, is_first)
+            if error is not None:
+                return losses, error
+            losses.append(loss)
+        return losses, None
 
     def _slices(self, most: int) -> list[Slice]:
         """All at one size, since a trial of a larger one would cost the slices before it."""
@@ -149,11 +158,11 @@ class Step:
             return math.fsum(own) / self._total_weight
         return part.length / self._source.total
 
-    def _pass(self, part: Slice) -> Any:
+    def _pass(self, is_first: bool, part: Slice) -> Any:
         """Forward and backward. Return the loss as a tensor, so that nothing waits for the GPU."""
         import torch
 
-        if not part.start:
+        if is_first:
             self._guard.check_all_of(self.module)  # compiled code calls no hook
         loss = self._request.loss_of(*self._source.arguments(part))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -168,7 +177,9 @@ class Step:
             self.gradients.set_aside(gradients.leaves_of(graph))
             # What was computed before the step, such as an encoder's output, serves every slice.
             is_shared = any(node._sequence_nr() < self._first_node for node in graph)
-            with torch.autocast(loss.device.type, enabled=False):
+            with ExitStack() as precision:
+                if torch.is_autocast_enabled(loss.device.type):  # it is meant for forward passes
+                    precision.enter_context(torch.autocast(loss.device.type, enabled=False))
                 loss.backward(torch.full_like(loss, self._factor(part)), retain_graph=is_shared)
         return loss.detach().clone()
 
