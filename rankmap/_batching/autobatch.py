@@ -6,17 +6,17 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
-from rankmap._batching import streaming, training, trees
+from rankmap._batching import modules, streaming, training, trees
 from rankmap._batching.caps import ShareKeeper
 from rankmap._batching.guard import Guard
 from rankmap._batching.inputs import Arrays, Slice, Stream, is_number
 from rankmap._batching.join import Results
 from rankmap._batching.runs import Run
 from rankmap._batching.sizes import Sizer
-from rankmap._core.errors import RankmapError, public, whole_number
+from rankmap._core.errors import public, whole_number
 from rankmap._placement.process import PROCESS
 
-_REMEDY = "Put the model in eval mode. For a training step, use AutoBatch.accumulate."
+_REMEDY = "Use that layer in eval mode, with fixed statistics. To train, use AutoBatch.accumulate."
 
 
 @public
@@ -115,19 +115,17 @@ class AutoBatch:
                     from tqdm.auto import tqdm
 
                     bar = held.enter_context(tqdm(total=source.total, unit="item"))
-                call = partial(_call, function, source, join is not None)
+                call = partial(_call, function, run, join is not None)
                 while source.done < source.total:
                     result, part = run.next_result(call, most, results)
-                    # Only a slice of another length shows which dimension runs over the items.
-                    is_square = not (part.start or join) and trees.is_square(result, part.length)
-                    most = part.length - 1 if is_square else sys.maxsize
+                    most = trees.most_after(None if join else result, part.start, part.length)
                     results.add(result, part.length)
                     del result  # or `make_room` couldn't free it
                     if progress:
                         bar.update(part.length)
                 return results.joined()
         except BaseException as error:
-            if isinstance(error, RankmapError) or not hasattr(error, "results"):
+            if isinstance(getattr(error, "results", []), list):  # an inner call's, if any
                 vars(error)["results"] = results.finished()
             raise
 
@@ -235,9 +233,11 @@ class AutoBatch:
         return Run(source, self._sizer, keeper, Guard(_REMEDY)), 2 if starts_gently else sys.maxsize
 
 
-def _call(function: Callable[..., Any], source: Arrays, keeps_classes: bool, part: Slice) -> Any:
+def _call(function: Callable[..., Any], run: Run, keeps_classes: bool, part: Slice) -> Any:
+    if modules.is_compiled_in_place(function):
+        run.guard.check_all_of(function)
     # Cutting and copying are part of the attempt, since they too may run out.
-    arguments = source.arguments(part)
+    arguments = run.source.arguments(part)
     given = [list(each) if isinstance(each, list) else each for each in arguments]
     return trees.snapshot(function(*arguments), given, keeps_classes)
 

@@ -35,8 +35,10 @@ class Buffers:
 
     def restore(self) -> None:
         for layer, name, buffer, values in self._copies:
-            # One whose shape has changed is a cache, and its layer may have noted the new size.
-            if getattr(layer._buffers.get(name), "shape", None) == buffer.shape == values.shape:
-                if not buffer.equal(values):
-                    buffer.data.copy_(values)
+            if buffer.shape == values.shape and not buffer.equal(values):
+                buffer.data.copy_(values)
+            # One that isn't saved with the model, or has grown, is a cache. Its layer has noted
+            # what the new one is for, as a rotary embedding does its length.
+            has_grown = getattr(layer._buffers.get(name), "shape", None) != values.shape
+            if not has_grown and name not in layer._non_persistent_buffers_set:
                 layer._buffers[name] = buffer

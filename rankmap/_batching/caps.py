@@ -1,6 +1,7 @@
 """Holding the frameworks to the rank's share while attempts may run out."""
 
 import math
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -82,11 +83,13 @@ class ShareKeeper:
     def is_due(self) -> bool:
         return time.monotonic() - self._asked_at > _SHARE_SECONDS
 
-    def hold(self, restore: ExitStack) -> bool:
-        """Cap until `restore` closes. Return whether running out is then sure to be survived."""
+    def refresh(self) -> None:
         if self.is_due():
             self._ask()
             self._asked_at = time.monotonic()
+
+    def cap(self, restore: ExitStack) -> bool:
+        """Cap until `restore` closes. Return whether running out is then sure to be survived."""
         is_safe = not self.machine.simulated  # where the work takes the host's real memory
         if mine := self._capped:
             more = [
@@ -111,3 +114,35 @@ class ShareKeeper:
     def _held(self, mine: Assignment) -> list[int]:
         on_gpus = (_frameworks.allocators_on(self.machine, gpu) for gpu in mine.gpus)
         return [sum(each.usage(ordinal).held for each, ordinal in on) for on in on_gpus]
+
+
+class _Holders:
+    """The calls that want caps now.
+
+    A framework's cap is the process's, and lifting one puts back what was there before it. Calls in
+    several threads end in any order, so each change lifts them all and sets those that remain.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._restore = threading.RLock(), ExitStack()
+        self._keepers: dict[object, ShareKeeper] = {}
+
+    def hold(self, call: object, keeper: ShareKeeper) -> bool:
+        """As `ShareKeeper.cap`, until the call is released."""
+        with self._lock:
+            self._restore.close()  # a share is never above a cap, so one would hide new room
+            keeper.refresh()
+            self._keepers[call] = keeper
+            return self._cap_all()[call]
+
+    def release(self, call: object) -> None:
+        with self._lock:
+            if self._keepers.pop(call, None):
+                self._restore.close()
+                self._cap_all()
+
+    def _cap_all(self) -> dict[object, bool]:
+        return {call: keeper.cap(self._restore) for call, keeper in self._keepers.items()}
+
+
+HOLDERS = _Holders()

@@ -1,14 +1,15 @@
 """Keeping DDP quiet while each rank runs its own slices, and then having it reduce once.
 
-`no_sync` alone isn't enough: under it DDP's forward still sends buffers and rebuilds its buckets,
-and the last backward pass, which would reduce, is as likely to run out as any other.
+`no_sync` alone isn't enough: under it DDP's forward still sends buffers and rebuilds its buckets.
+An earlier forward pass that had no backward pass leaves it ready to reduce all the same. And the
+last backward pass, which would reduce, is as likely to run out as any other.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from rankmap._batching import modules
+from rankmap._batching import modules, parameter_hooks
 from rankmap._batching.gradients import Gradients
 from rankmap._job.team import Team
 
@@ -40,7 +41,7 @@ class Replicas:
         self._parameters = list(map(_reduced_parameters, self._reducing))
         team.barrier()
         for model in self.models:
-            model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
+            model.reducer._reset_state()  # it then expects no gradients, and rebuilds nothing
             if model.will_sync_module_buffers():
                 model._sync_buffers()
 
@@ -65,6 +66,16 @@ class Replicas:
             zeros = parameter.new_zeros(parameter.shape)
             parameter.grad = zeros.to_sparse(1) if parameter in sparse else zeros
 
+    def _mark_as_used(self) -> None:
+        """Under `no_sync`, DDP notes which parameters a later pass must reduce. A reset forgets."""
+        import torch
+
+        for model in self.models:
+            if model.find_unused_parameters and model not in self._reducing:
+                used = [each for each in _reduced_parameters(model) if each.grad is not None]
+                with parameter_hooks.silenced(used):
+                    torch.autograd.backward(used, list(map(_zeros_for, used)))
+
     @property
     def has_gaps(self) -> bool:
         return bool(self._lacking)
@@ -73,6 +84,7 @@ class Replicas:
         """Collective. A backward pass that adds zeros sets off DDP's own buckets and hook."""
         import torch
 
+        self._mark_as_used()
         parameters = [parameter for each in self._parameters for parameter in each]
         zeros = [list(map(_zeros_for, each)) for each in self._parameters]
         outputs = [
@@ -81,14 +93,17 @@ class Replicas:
         are_used = [each not in self._lacking for each in parameters]
         if any_has_gaps:
             are_used = team.on_any_rank(*are_used)
-        team.barrier()
-        for place, model in enumerate(self._reducing):
-            model.reducer.prepare_for_forward()
-            model.reducer.prepare_for_backward(outputs[place])
-            torch.autograd.backward(self._parameters[place], zeros[place])
-            model.reducer._check_reducer_finalized()  # it would wait for a parameter frozen since
-            if model.will_sync_module_buffers():
-                model._sync_buffers()
+        with parameter_hooks.silenced(parameters):
+            team.barrier()
+            for place, model in enumerate(self._reducing):
+                if zeros[place]:
+                    model.reducer.prepare_for_forward()
+                    model.reducer.prepare_for_backward(outputs[place])
+                    torch.autograd.backward(self._parameters[place], zeros[place])
+                    model.reducer._check_reducer_finalized()  # not if one has been frozen since
+                    model.reducer._reset_state()
+                if model.will_sync_module_buffers():
+                    model._sync_buffers()
         for parameter, is_used in zip(parameters, are_used, strict=True):
             if not is_used:
                 parameter.grad = None  # or the optimizer would decay it

@@ -1,28 +1,55 @@
 """The tensors to whose `.grad` a backward pass adds, and taking back what it has added."""
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 
-def graph_under(tensors: Iterable[Any]) -> set[Any]:
-    """The nodes of torch's graph that a backward pass from these tensors would run."""
-    found = {each.grad_fn for each in tensors if getattr(each, "grad_fn", None)}
-    waiting = list(found)
+def find_leaves(roots: Iterable[Any], note: Callable[[list[Any]], None]) -> set[Any]:
+    """Tell `note` of the tensors that a backward pass from `roots` adds to, before it does so.
+
+    Return the nodes of the graph that the pass will run.
+    """
+    graph = {each.grad_fn for each in roots if getattr(each, "grad_fn", None)}
+    waiting, leaves = list(graph), []
     while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in found:
-                found.add(node)
-                waiting.append(node)
-    return found
+        node = waiting.pop()
+        kind = type(node).__name__
+        if kind == "AccumulateGrad":
+            leaves.append(node.variable)
+        elif kind == "CheckpointFunctionBackward":
+            node.run_function = partial(_run_again, node.run_function, note)
+        for below, _ in node.next_functions:
+            if below is not None and below not in graph:
+                graph.add(below)
+                waiting.append(below)
+    note(leaves)
+    return graph
 
 
-def leaves_of(graph: Iterable[Any]) -> Iterator[Any]:
-    return (node.variable for node in graph if type(node).__name__ == "AccumulateGrad")
+def _run_again(function: Callable[..., Any], note: Callable[[list[Any]], None], *given: Any) -> Any:
+    """A reentrant checkpoint makes its part of the graph only now, in the backward pass."""
+    outputs, own = function(*given), set(map(id, given))
+    roots = outputs if isinstance(outputs, tuple | list) else [outputs]
+    find_leaves(roots, lambda leaves: note([each for each in leaves if id(each) not in own]))
+    return outputs
 
 
-def hides_leaves(graph: Iterable[Any]) -> bool:
-    """A reentrant checkpoint makes its part of the graph only in the backward pass."""
-    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in graph)
+class Mark:
+    """A tensor's gradient as it is now. It keeps neither alive."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, grad = weakref.ref(tensor), tensor.grad
+        self._grad = None if grad is None else (weakref.ref(grad), grad._version)
+
+    def has_changed(self) -> bool:
+        """False if the tensor has gone, or its gradient has."""
+        grad = getattr(self._tensor(), "grad", None)
+        if grad is None or self._grad is None:
+            return grad is not None
+        earlier, version = self._grad
+        return bool(grad._version != version) or grad is not earlier()
 
 
 class Gradients:
@@ -58,10 +85,11 @@ class Gradients:
 
     def keep(self) -> None:
         """Add in place, since an earlier gradient may be a view of a flat buffer, as DDP's."""
-        for tensor, earlier in self._earlier.items():
+        while self._earlier:
+            tensor, earlier = self._earlier.popitem()
             new = tensor.grad
             if earlier is not None and new is not None:
                 turns_dense = earlier.is_sparse and not new.is_sparse
-                self._earlier[tensor] = new.add_(earlier) if turns_dense else earlier.add_(new)
-            elif new is not None:
-                self._earlier[tensor] = new
+                tensor.grad = new.add_(earlier) if turns_dense else earlier.add_(new)
+            elif new is None:
+                tensor.grad = earlier

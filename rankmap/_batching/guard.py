@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -24,19 +24,25 @@ _NO_WARNING = "ignore", re.compile(r"Using `torch.compile\(module\)` when"), Use
 
 
 class Guard:
-    """`remedy` is the way out where slicing would change the result, or "" if that is allowed."""
+    """Raises from inside the function, before the harm is done.
 
-    def __init__(self, remedy: str, silenced: Sequence[Any] = ()) -> None:
-        self._remedy, self._silenced = remedy, silenced
-        self._is_armed = self._is_split = self._is_in_a_group = False
-        self._whole = weakref.WeakSet[Any]()  # the modules that are known not to be sharded
-        self._leaves: list[weakref.ref[Any]] = []
-        self._has_hidden_leaves = False
-        self.notes_gradients = True
+    Args:
+        remedy: The way out where slicing would change the result.
+        exact: False if it may.
+        silenced: The DDP models that have been kept from communicating.
+    """
 
-    def begin_slice(self, is_split: bool, undo: ExitStack) -> None:
+    def __init__(self, remedy: str, exact: bool = True, silenced: Sequence[Any] = ()) -> None:
+        self._remedy, self._exact, self._silenced = remedy, exact, silenced
+        self._is_armed = self._is_in_a_group = False
+        self._is_whole: Callable[[], bool] = lambda: True
+        self._unsharded = weakref.WeakSet[Any]()
+        self._marks: list[gradients.Mark] = []
+        self.has_refused_to_slice = False
+
+    def begin_slice(self, is_whole: Callable[[], bool], undo: ExitStack) -> None:
         """Watch the next slice, and go on until `undo` closes."""
-        self._is_split, self._leaves, self._has_hidden_leaves = is_split, [], False
+        self._is_whole, self._marks = is_whole, []
         if not self._is_armed and (torch := _frameworks.module_if_imported("torch")):
             _HOOKS.install(torch)
             undo.callback(self._disarm, _guards.get())
@@ -50,10 +56,10 @@ class Guard:
 
     def check(self, module: Any) -> None:
         """A module is about to run."""
-        if self._is_in_a_group and module not in self._whole:
+        if self._is_in_a_group and module not in self._unsharded:
             layers = list(module.modules())
             refuse_communication(modules.how_it_is_sharded(layers))
-            self._whole.update(layers)
+            self._unsharded.update(layers)
         if modules.is_opaque(module):
             self.check_all_of(module)
         else:
@@ -66,21 +72,30 @@ class Guard:
     def _check_layer(self, layer: Any) -> None:
         if self._is_in_a_group and layer not in self._silenced:
             refuse_communication(modules.how_it_communicates(layer))
-        if self._is_split and self._remedy and (why := modules.why_slicing_changes(layer)):
+        if why := modules.why_slicing_changes(layer):
+            self.refuse_if_sliced(why)
+
+    def refuse_if_sliced(self, why: str) -> None:
+        if self._exact and not self._is_whole():
+            self.has_refused_to_slice = True
             raise ValueError(
-                f"The batch has to be sliced, which would change the result: {why}.\n{self._remedy}"
+                "The batch doesn't fit, or is above AutoBatch's size, and slicing it would change "
+                f"the result: {why}.\n{self._remedy}"
             )
 
     def note_backward(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
-        graph = gradients.graph_under(roots)
-        leaves = inputs or gradients.leaves_of(graph)
-        self._leaves += (weakref.ref(each) for each in leaves if hasattr(each, "grad"))
-        self._has_hidden_leaves |= gradients.hides_leaves(graph)
+        """`inputs` are the only tensors that the pass adds to, if any are given."""
+        if inputs:
+            self._mark([each for each in inputs if hasattr(each, "grad")])
+        else:
+            gradients.find_leaves(roots, self._mark)
+
+    def _mark(self, leaves: list[Any]) -> None:
+        self._marks += map(gradients.Mark, leaves)
 
     def has_added_to_a_gradient(self) -> bool:
         """Ask once the slice's own tensors are gone: their gradients have gone with them."""
-        alive = (leaf for reference in self._leaves if (leaf := reference()) is not None)
-        return self._has_hidden_leaves or any(leaf.grad is not None for leaf in alive)
+        return any(mark.has_changed() for mark in self._marks)
 
 
 def refuse_communication(through: str) -> None:
@@ -89,7 +104,7 @@ def refuse_communication(through: str) -> None:
             f"AutoBatch can't run a function that communicates through {through}. Each rank slices "
             "and retries by itself, so the ranks would wait for each other.\nUse a model that is "
             "whole on every rank. Under DDP, call its `.module` for inference, and to train pass "
-            "the DDP model itself as accumulate's `module`."
+            "as accumulate's `module` the DDP model itself, or a ModuleList of all that it calls."
         )
 
 
@@ -133,11 +148,13 @@ class _Hooks:
         """`Tensor.backward` and `autograd.backward` both end in this function."""
         run = autograd._engine_run_backward
 
-        def run_backward(roots: Any, *arguments: Any, **options: Any) -> Any:
-            for guard in _guards.get():
-                if guard.notes_gradients and options.get("accumulate_grad"):
-                    guard.note_backward(roots, inputs=arguments[3])
-            return run(roots, *arguments, **options)
+        def run_backward(
+            roots: Any, grads: Any, keep: bool, create: bool, inputs: Any, *more: Any, **named: Any
+        ) -> Any:
+            if named.get("accumulate_grad"):
+                for guard in _guards.get():
+                    guard.note_backward(roots, inputs)
+            return run(roots, grads, keep, create, inputs, *more, **named)
 
         autograd._engine_run_backward = run_backward
         self._undo.callback(setattr, autograd, "_engine_run_backward", run)

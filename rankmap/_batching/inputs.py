@@ -26,6 +26,9 @@ class Arrays:
 
     def __init__(self, arrays: Sequence[Any], cost: Any, lengths: Any = None) -> None:
         self._arrays, self.total, self.done = arrays, _length(arrays), 0
+        leaves = [leaf for _, leaf in trees.leaves(tuple(arrays))]
+        self._tensors = _tensors(leaves)
+        self._lists = [each for each in leaves if isinstance(each, list) and _tensors(each[:1])]
         self._ends: list[float] = []  # the cost of the items before each
         self._lengths: list[float] = []
         self.order: list[int] = []  # the items' places as they are run, unless that is as given
@@ -56,6 +59,14 @@ class Arrays:
         span = slice(part.start, part.start + part.length)
         places = self.order[span] if self.order else span
         return [cut(array, places) for array in self._arrays]
+
+    def tensors(self, part: Slice) -> list[Any]:
+        """Those of the user's that the function could change in place."""
+        if not self._lists:
+            return self._tensors
+        span = slice(part.start, part.start + part.length)
+        places = self.order[span] if self.order else span
+        return self._tensors + _tensors(item for each in self._lists for item in cut(each, places))
 
     def is_all(self, part: Slice) -> bool:
         return part.length == self.total
@@ -100,8 +111,14 @@ class Stream:
     def arguments(self, part: Slice) -> list[Any]:
         return [[item for item, _ in islice(self._waiting, part.length)]]
 
+    def tensors(self, part: Slice) -> list[Any]:
+        if not _tensors([self._waiting[0][0]]):
+            return []
+        return _tensors(self.arguments(part)[0])
+
     def is_all(self, part: Slice) -> bool:
-        return not part.start and not part.is_full
+        """This may read one item more."""
+        return not part.start and len(list(self._costs_ahead(part.length + 1))) == part.length
 
     def place_of(self, part: Slice) -> int:
         return part.start
@@ -122,6 +139,12 @@ def cut(array: Any, places: slice | list[int]) -> Any:
     if isinstance(encodings := getattr(made, "_encodings", None), list):
         vars(made)["_encodings"] = cut(encodings, places)  # a tokenizer's, for word_ids
     return made
+
+
+def _tensors(values: Iterable[Any]) -> list[Any]:
+    """Those of which torch counts the changes."""
+    tensor = getattr(_frameworks.module_if_imported("torch"), "Tensor", ())
+    return [each for each in values if isinstance(each, tensor) and not each.is_inference()]
 
 
 def _taken(array: Any, places: list[int]) -> Any:

@@ -1,10 +1,10 @@
 """Collecting a function's results for consecutive slices, and joining them."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from operator import itemgetter
 from typing import Any
 
@@ -48,8 +48,11 @@ class Results:
         """Add the result for a slice of `length` items, unless it can't be joined to the others."""
         if self._join is None:
             self._form.add(result, length)
-        elif self._order and not _is_a_total(result):
-            require_rows(result, length, _UNORDERED)
+        elif self._order:
+            if self._parts and _is_a_total(result) != _is_a_total(self._parts[0]):
+                raise ValueError(f"The function gave a number for only some slices.\n{_UNORDERED}")
+            if not _is_a_total(result):
+                require_rows(result, length, _UNORDERED)
         self._parts.append(result)
         self._lengths.append(length)
 
@@ -134,14 +137,17 @@ class Results:
 
     def _in_given_order(self, parts: list[Any]) -> list[Any]:
         """For the user's own `join`: a result for each item, as if each had been a slice."""
-        if not self._order or all(map(_is_a_total, parts)):
+        if not self._order:
             return parts
+        if _is_a_total(parts[0]):  # by their first items, which is right where each has one
+            firsts = [self._order[start] for start in accumulate(self._lengths[:-1], initial=0)]
+            return _sorted_by(firsts, parts)
         rows = (
             trees.of_rows(itemgetter(slice(row, row + 1)), part)
             for part, length in zip(parts, self._lengths, strict=True)
             for row in range(length)
         )
-        return [row for _, row in sorted(zip(self._order, rows, strict=True), key=itemgetter(0))]
+        return _sorted_by(self._order, rows)
 
     def _each(self, function: Callable[[Any], Any]) -> list[Any]:
         return [trees.mapped(function, part) for part in self._parts]
@@ -152,6 +158,10 @@ def _does_not_fit(error: Exception) -> DoesNotFitError:
         f"Every slice ran, but joining the results doesn't fit: {describe_error(error)}\nThis "
         "error's `results` has them, slice by slice. Use imap to take them as they come."
     )
+
+
+def _sorted_by(places: Sequence[int], parts: Iterable[Any]) -> list[Any]:
+    return [part for _, part in sorted(zip(places, parts, strict=True), key=itemgetter(0))]
 
 
 def _is_a_total(result: Any) -> bool:

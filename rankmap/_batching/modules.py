@@ -11,6 +11,7 @@ from typing import Any
 _BATCH_NORM = "torch.nn.modules.batchnorm._BatchNorm"
 _SYNC_BATCH_NORM = "torch.nn.modules.batchnorm.SyncBatchNorm"
 _SPECTRAL_NORM = "torch.nn.utils.parametrizations._SpectralNorm"
+_FAKE_QUANTIZE = "torch.ao.quantization.fake_quantize.FakeQuantizeBase"
 _DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
 _EMBEDDINGS = "torch.nn.modules.sparse.Embedding", "torch.nn.modules.sparse.EmbeddingBag"
 _SCRIPTED = "torch.jit._script.ScriptModule"
@@ -45,6 +46,11 @@ def is_opaque(module: Any) -> bool:
     return _is(module, _COMPILED) or _is(module, _SCRIPTED)
 
 
+def is_compiled_in_place(function: Any) -> bool:
+    """After `module.compile()`, no hook is called for it or its layers."""
+    return getattr(function, "_compiled_call_impl", None) is not None
+
+
 def is_in_a_group() -> bool:
     dist = sys.modules.get("torch.distributed")
     return bool(dist and dist.is_available() and dist.is_initialized())
@@ -61,8 +67,11 @@ def why_slicing_changes(module: Any) -> str:
         return f"{name} in training mode normalises by the statistics of the batch"
     if is_batch_norm and getattr(module, "running_mean", True) is None:
         return f"{name} keeps no running statistics, so it normalises by those of the batch"
-    if _is(module, _SPECTRAL_NORM) and module.training:
+    # The older spectral_norm is a hook on the layer, and no module of its own.
+    if module.training and (_is(module, _SPECTRAL_NORM) or "weight_u" in module._buffers):
         return "spectral_norm in training mode changes its weight at every pass"
+    if _is(module, _FAKE_QUANTIZE) and module.observer_enabled:
+        return f"{name} takes its scale from the batch while its observer is enabled"
     return ""
 
 

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from rankmap._batching import retry
-from rankmap._batching.caps import ShareKeeper
+from rankmap._batching.caps import HOLDERS, ShareKeeper
 from rankmap._batching.guard import Guard
 from rankmap._batching.inputs import Arrays, Slice, Stream
 from rankmap._batching.join import Results
@@ -21,19 +22,26 @@ class Run:
     def __init__(
         self, source: Arrays | Stream, sizer: Sizer, keeper: ShareKeeper, guard: Guard
     ) -> None:
-        self.source, self.sizer, self._keeper, self._guard = source, sizer, keeper, guard
-        self._caps, self._hooks = ExitStack(), ExitStack()
+        self.source, self.sizer, self._keeper, self.guard = source, sizer, keeper, guard
+        self._hooks = ExitStack()
         self._is_held, self._attempts = False, 0
         self._collections: int | None = None
+        self._versions: dict[Any, int] = {}  # of the inputs that a retry would pass again
 
     def __enter__(self) -> "Run":
-        self.keep_to_share()
+        try:
+            self.keep_to_share()
+        except BaseException:
+            HOLDERS.release(self)
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         self._is_held = False
+        if self.guard.has_refused_to_slice:
+            self.sizer.note_more_room()  # or no later call would try the whole batch again
         with self._hooks:
-            self._caps.close()
+            HOLDERS.release(self)
 
     def keep_to_share(self) -> None:
         keeper = self._keeper
@@ -41,9 +49,8 @@ class Run:
         if self._attempts % PATIENCE < 2:
             keeper.look_for_a_gpu()
         if keeper.has_a_gpu and (not self._is_held or keeper.is_due()):
-            self._caps.close()  # a share is never above a cap, so the last would hide new room
             self._is_held = True
-            if keeper.hold(self._caps):
+            if HOLDERS.hold(self, keeper):
                 self.sizer.let_grow()
 
     def attempt(
@@ -52,8 +59,10 @@ class Run:
         """The result, or the error if memory ran out."""
         self.keep_to_share()
         self._attempts += 1
+        for tensor in self.source.tensors(part):
+            self._versions.setdefault(tensor, tensor._version)
         if is_guarded:
-            self._guard.begin_slice(not self.source.is_all(part), self._hooks)
+            self.guard.begin_slice(partial(self.source.is_all, part), self._hooks)
         else:
             self._hooks.close()
         # When a size above a known fit fails, only its own garbage stands in the retry's way.
@@ -69,7 +78,13 @@ class Run:
 
     def _clear_up(self, error: Exception, since: int | None) -> None:
         retry.clear_up(error, since)
-        if self._guard.has_added_to_a_gradient():
+        if any(tensor._version != version for tensor, version in self._versions.items()):
+            raise DoesNotFitError(
+                "A slice ran out of memory after the function had changed its input in place, so "
+                f"it can't be passed again: {describe_error(error)}\nHave the function work on a "
+                "clone, as a first layer with inplace=True must."
+            ) from error
+        if self.guard.has_added_to_a_gradient():
             raise DoesNotFitError(
                 "A slice ran out of memory after it had begun to add to .grad, so passing it again "
                 f"would count its gradients twice: {describe_error(error)}\nFor a training step, "
@@ -87,6 +102,7 @@ class Run:
             if error is None:
                 sizer.note_success(part)
                 source.drop(part)
+                self._versions.clear()
                 return result, part
             if part.length > 1:
                 most = min(part.length - 1, self.recover(part, error))

@@ -110,7 +110,8 @@ class Sizer:
             self._ceiling, self._ceiling_is_final = size - 1, True
         if size <= self._size:
             self._was_filled = False
-            self._resize(self._bracket.fits or max(1, size // 2), f"{size} ran out of memory")
+            half = 2 if size == 3 else max(1, size // 2)  # some layers refuse a single item
+            self._resize(self._bracket.fits or half, f"{size} ran out of memory")
 
     def note_more_room(self) -> None:
         self._calm = PATIENCE

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-from rankmap._batching import gradients, modules
+from rankmap._batching import gradients, modules, parameter_hooks
 from rankmap._batching.buffers import Buffers
 from rankmap._batching.caps import ShareKeeper
 from rankmap._batching.ddp import Replicas
@@ -62,10 +62,13 @@ def _on_every_rank(comm: Comm, make_step: Callable[[], "Step"], replicas: Replic
             buffers = Buffers(step.module)
             undo.callback(buffers.restore)
             with let_through(), replicas.silenced():
-                loss, failure = step.run(buffers)
+                try:
+                    loss, failure = step.run(buffers), None
+                except DoesNotFitError as error:
+                    loss, failure = math.nan, error
             any_failed, any_has_gaps = team.on_any_rank(bool(failure), replicas.has_gaps)
             if any_failed:
-                raise _shared(team, failure) from (failure and failure.__cause__)
+                raise _shared(team, failure)
             step.gradients.keep()
             undo.pop_all()
         replicas.reduce(team, any_has_gaps)
@@ -75,7 +78,10 @@ def _on_every_rank(comm: Comm, make_step: Callable[[], "Step"], replicas: Replic
 def _shared(team: Team, failure: DoesNotFitError | None) -> DoesNotFitError:
     """Collective. The lowest failing rank's error, for every rank to raise."""
     where = f"On rank {team.rank} on {host_name()}: " if team.has_comm else ""
-    return DoesNotFitError(team.first_complaint(f"{where}{failure}" if failure else ""))
+    shared = DoesNotFitError(team.first_complaint(f"{where}{failure}" if failure else ""))
+    if failure:
+        shared.__cause__ = failure.__cause__
+    return shared
 
 
 class Step:
@@ -91,34 +97,33 @@ class Step:
         self._source = Arrays(request.arrays, request.cost)
         self._weights = _weights(request, self._source.total)
         self._total_weight = math.fsum(self._weights)
-        self._guard = Guard(_REMEDY if request.exact else "", replicas.models)
-        self._guard.notes_gradients = False
+        self._guard = Guard(_REMEDY, request.exact, replicas.models)
         self._run = Run(self._source, sizer, keeper, self._guard)
         self._first_node = torch._C._autograd._get_sequence_nr()
         self._has_a_graph = False
         self.module, self.gradients = request.module, Gradients()
 
-    def run(self, buffers: Buffers) -> tuple[float, DoesNotFitError | None]:
-        """Return the loss, or the error if a single item doesn't fit."""
+    def run(self, buffers: Buffers) -> float:
+        """Return the loss. DoesNotFitError if a single item doesn't fit."""
         from torch.nn.parameter import is_lazy
 
-        # The graph shows most of these too, but not those inside a reentrant checkpoint.
+        # The graph shows most of these too, but not one inside a function with a pass of its own.
         learning = (each for each in self.module.parameters() if each.requires_grad)
         self.gradients.set_aside(each for each in learning if not is_lazy(each))
+        inputs = self._source.tensors(Slice(0, self._source.total, 0, False))
+        self.gradients.set_aside(each for each in inputs if each.retains_grad)
         most = sys.maxsize
-        with self._run as run:
+        with self._run, parameter_hooks.only_looking(self.module, self._guard.refuse_if_sliced):
             while True:
                 parts = self._slices(most)
                 losses, error = self._passes(parts)
                 if error is None:
-                    return self._finish(parts, losses), None
-                part = parts[len(losses)]
+                    return self._finish(parts, losses)
+                failed = parts[len(losses)]
                 self.gradients.drop()
-                if part.length <= 1:
-                    failure = run.does_not_fit(part, error, has_graphs=False)
-                    failure.__cause__ = error
-                    return math.nan, failure
-                most = min(most, run.recover(part, error))
+                if failed.length <= 1:
+                    raise self._run.does_not_fit(failed, error, has_graphs=False) from error
+                most = min(most, self._run.recover(failed, error))
                 buffers.require_restorable(error)
                 buffers.restore()
 
@@ -173,10 +178,11 @@ class Step:
             )
         if loss.requires_grad:
             self._has_a_graph = True
-            graph = gradients.graph_under([loss])
-            self.gradients.set_aside(gradients.leaves_of(graph))
+            graph = gradients.find_leaves([loss], self.gradients.set_aside)
             # What was computed before the step, such as an encoder's output, serves every slice.
-            is_shared = any(node._sequence_nr() < self._first_node for node in graph)
+            # The casts that autocast keeps are that old too, but a pass frees nothing of theirs.
+            older = (node for node in graph if node._sequence_nr() < self._first_node)
+            is_shared = any(node.name() != "ToCopyBackward0" for node in older)
             with ExitStack() as precision:
                 if torch.is_autocast_enabled(loss.device.type):  # it is meant for forward passes
                     precision.enter_context(torch.autocast(loss.device.type, enabled=False))

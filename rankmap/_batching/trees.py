@@ -1,6 +1,7 @@
 """Walking a function's result: arrays and lists, in tuples and mappings."""
 
 import copy
+import sys
 from array import array
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
@@ -121,7 +122,15 @@ class _Copier:
         return value
 
 
-def is_square(result: Any, length: int) -> bool:
+def most_after(result: Any, start: int, length: int) -> int:
+    """The most items for the slice after the one that gave this result.
+
+    After a square one, only a slice of another length shows which dimension runs over the items.
+    """
+    return length - 1 if start == 0 and _is_square(result, length) else sys.maxsize
+
+
+def _is_square(result: Any, length: int) -> bool:
     """Whether some part has this length twice over, so that either could run over the items."""
     firsts = (leaf[0] for _, leaf in leaves(result) if has_rows(leaf) and len(leaf) == length)
     return length > 1 and any(has_rows(first) and len(first) == length for first in firsts)

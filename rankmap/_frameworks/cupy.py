@@ -109,8 +109,14 @@ class Adapter(Framework):
             return None
         before, held = self._on(ordinal, lambda pool: (pool.get_limit(), pool.total_bytes()))
         limit = max(1, held + more)  # 0 would mean no limit
-        self._on(ordinal, lambda pool: pool.set_limit(size=min(limit, before or limit)))
-        return lambda: self._on(ordinal, lambda pool: pool.set_limit(size=before), capped)
+        limit = min(limit, before or limit)
+        self._on(ordinal, lambda pool: pool.set_limit(size=limit))
+
+        def lift(pool: Any) -> None:
+            if pool.get_limit() == limit:  # else the program has set its own
+                pool.set_limit(size=before)
+
+        return lambda: self._on(ordinal, lift, capped)
 
     def why_it_has_no_cap(self) -> str:
         allocator = self._module.cuda.get_allocator()

@@ -159,7 +159,13 @@ class Adapter(Framework):
         # One byte more, since torch rounds fraction * total down.
         fraction = max(0, gpus.memory_reserved(ordinal) + more + 1) / total
         gpus.set_per_process_memory_fraction(min(fraction, before), ordinal)
-        return lambda: gpus.set_per_process_memory_fraction(before, ordinal)
+        ours = gpus.get_per_process_memory_fraction(ordinal)
+
+        def lift() -> None:
+            if gpus.get_per_process_memory_fraction(ordinal) == ours:  # else the program's own
+                gpus.set_per_process_memory_fraction(before, ordinal)
+
+        return lift
 
     def allocate(self, ordinal: int, nbytes: int) -> object:
         torch, device = self._module, f"{_vendors.of(self.kind()).labels.device_prefix}:{ordinal}"

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from rankmap import AutoBatch, DoesNotFitError
 from tests.batching.limits import limit, run_out
 from tests.batching.steps import Tagger, batch_of, gradients, is_close
+from tests.models.families import tiny_model
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -66,12 +67,14 @@ def test_tensors_outside_the_module_and_a_graph_from_before_the_step():
         def loss_of(part):
             return (scale * checkpoint(head, part, use_reentrant=True)).square().mean()
 
-        run(loss_of, encoder(inputs).tanh(), head)
-        return [scale.grad, inputs.grad, *gradients(encoder), *gradients(head)]
+        hidden = encoder(inputs).tanh()
+        hidden.retain_grad()
+        run(loss_of, hidden, head)
+        return [hidden.grad, scale.grad, inputs.grad, *gradients(encoder), *gradients(head)]
 
     def in_slices(loss_of, hidden, head):
         limit(head, "forward", 2, after=2)  # the checkpoint runs each slice twice
-        AutoBatch(4).accumulate(loss_of, hidden, module=head, reduction="mean")
+        AutoBatch(4).accumulate(loss_of, hidden, module=nn.Identity(), reduction="mean")
 
     assert is_close(step(in_slices), step(lambda loss_of, hidden, _: loss_of(hidden).backward()))
 
@@ -131,6 +134,85 @@ def test_batchnorm_needs_exact_false_and_failed_attempts_count_in_no_statistics(
     assert is_close(model.buffers(), by_hand.buffers())
     hook.remove()
     assert math.isfinite(step(AutoBatch(9)))
+
+
+def test_batchnorm_runs_whole_again_once_there_is_room():
+    model, batch = nn.BatchNorm1d(1), AutoBatch(8)
+
+    def step():
+        batch.accumulate(lambda x: model(x).sum(), torch.ones(8, 1), module=model, reduction="sum")
+
+    hook = limit(model, "forward", 4)
+    with pytest.raises(ValueError, match="doesn't fit"):
+        step()
+    hook.remove()
+    step()
+    assert model.bias.grad == 8
+
+
+def test_a_slice_of_3_is_halved_to_2():
+    model = nn.BatchNorm1d(1)
+    limit(model, "forward", 2)
+    options = {"module": model, "reduction": "sum", "exact": False}
+    AutoBatch(3).accumulate(lambda x: model(x).sum(), torch.ones(6, 1), **options)
+    assert model.bias.grad == 6
+
+
+def test_a_retry_leaves_a_cache_of_rotary_frequencies_as_its_layer_made_it():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = tiny_model("llama", max_position_embeddings=4, rope_parameters=rope).double()
+    whole, ids = copy.deepcopy(model), torch.randint(3, 99, (4, 12))
+    whole(ids).logits.mean().backward()
+    limit(model.lm_head, "forward", 2)
+    AutoBatch().accumulate(lambda x: model(x).logits.mean(), ids, module=model, reduction="mean")
+    torch.testing.assert_close(gradients(model), gradients(whole))
+
+
+@pytest.mark.parametrize(
+    ("register", "hook"),
+    [
+        ("register_hook", lambda grad: grad.clamp(-1, 1)),
+        ("register_hook", lambda grad: grad.clamp_(-1, 1)),
+        ("register_post_accumulate_grad_hook", lambda weight: [weight.grad.zero_(), None][1]),
+        ("register_post_accumulate_grad_hook", lambda weight: setattr(weight, "grad", None)),
+    ],
+)
+def test_a_hook_that_changes_a_gradient_needs_the_whole_batch_or_exact_false(register, hook):
+    model = nn.Linear(1, 1)
+    handle = getattr(model.weight, register)(hook)
+
+    def step(size, **options):
+        AutoBatch(size).accumulate(
+            lambda x: model(x).sum(), torch.ones(4, 1), module=model, reduction="sum", **options
+        )
+
+    with pytest.raises(ValueError, match="a hook on weight changes"):
+        step(2)
+    step(4)
+    step(2, exact=False)
+    handle.remove()
+    step(2)
+    assert model.bias.grad == 12
+
+
+def test_an_input_that_was_changed_in_place_is_not_passed_again():
+    model = nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(1, 1))
+    limit(model[1], "forward", 2, after=1)
+    with pytest.raises(DoesNotFitError, match="changed its input in place"):
+        AutoBatch(4).accumulate(
+            lambda x: model(x).sum(), -torch.ones(8, 1), module=model, reduction="sum"
+        )
+
+
+def test_two_steps_of_a_compiled_model_under_one_autocast():
+    first, second = nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1))
+    model = nn.Sequential(first, torch.compile(second, backend="aot_eager"))
+    with torch.autocast("cpu"):
+        for _ in range(2):
+            AutoBatch(2).accumulate(
+                lambda x: model(x).sum(), torch.ones(4, 2), module=model, reduction="sum"
+            )
+    assert second[2].bias.grad == 8
 
 
 def test_a_large_buffer_that_a_failed_attempt_has_changed():
@@ -209,4 +291,4 @@ def test_under_ddp(cluster):
             case(rank)
         report([len(under_ddp.CASES), dist.get_world_size()])
     """
-    assert cluster.group_job(2, code) == [[6, 2]] * 2
+    assert cluster.group_job(2, code) == [[9, 2]] * 2

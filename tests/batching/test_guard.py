@@ -91,15 +91,28 @@ def test_forces_are_retried(run, how):
         lambda: mlp(nn.LazyBatchNorm1d()),
         lambda: mlp(nn.BatchNorm1d(3, track_running_stats=False)).eval(),
         lambda: mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))),
+        lambda: mlp(nn.utils.spectral_norm(nn.Linear(3, 3))),
+        lambda: mlp(torch.ao.quantization.FakeQuantize()),
         lambda: torch.jit.script(mlp(nn.BatchNorm1d(3))),
         lambda: torch.compile(mlp(nn.BatchNorm1d(3)), backend="eager"),
     ],
-    ids=["training", "lazy", "no statistics", "spectral", "scripted", "compiled"],
+    ids=[
+        "training",
+        "lazy",
+        "no statistics",
+        "spectral",
+        "old",
+        "quantised",
+        "scripted",
+        "compiled",
+    ],
 )
 def test_a_layer_that_slicing_changes_is_refused_once_it_splits(run, make):
     model = make()
-    assert len(run(AutoBatch(9), lambda part: model(part))) == 8
-    with pytest.raises(ValueError, match=r"would change the result: (\w*BatchNorm1d|spectral)"):
+    assert len(run(AutoBatch(8), lambda part: model(part))) == 8
+    with pytest.raises(
+        ValueError, match=r"would change the result: (\w*BatchNorm1d|spectral|Fake)"
+    ):
         run(AutoBatch(4), lambda part: model(part))
 
 
@@ -111,6 +124,34 @@ def test_batchnorm_is_refused_when_running_out_splits_it_and_runs_in_eval_mode(r
         run(AutoBatch(9), model)
     model[1].eval()
     assert len(run(AutoBatch(9), model)) == 8
+
+
+def test_batchnorm_in_a_model_that_was_compiled_in_place():
+    model = mlp(nn.BatchNorm1d(3))
+    model.compile(backend="eager")
+    with pytest.raises(ValueError, match="BatchNorm1d"):
+        AutoBatch(4).map(model, ITEMS)
+
+
+def test_a_backward_pass_that_has_added_nothing_yet_is_retried(run):
+    model = mlp()
+    limit(model[2], "backward", 2, after=1)
+    run(AutoBatch(4), lambda part: model(part).sum().backward() or part)
+    assert model[2].bias.grad == 8
+
+
+@pytest.mark.parametrize("items", [torch.ones(4), list(torch.ones(4, 1)), {"a": torch.ones(4)}])
+def test_an_input_that_was_changed_in_place_is_not_passed_again(items):
+    def halve(part):
+        for each in part.values() if isinstance(part, dict) else part:
+            each /= 2
+        run_out()
+
+    with pytest.raises(DoesNotFitError, match="changed its input in place"):
+        AutoBatch(4).map(halve, items)
+    if isinstance(items, list):
+        with pytest.raises(DoesNotFitError, match="changed its input in place"):
+            next(AutoBatch(4).imap(halve, items))
 
 
 def test_a_compiled_model_is_compiled_once_and_gives_no_warning():
@@ -224,6 +265,28 @@ def test_two_ranks_on_one_gpu_each_keep_to_their_share(cluster, opening):
     for used, fraction, gradient in cluster.nvidia(1).with_runtime().job(2, code, timeout=120):
         assert 0.8 < used < 1.05
         assert (fraction, gradient) == (1.0, 3000)
+
+
+@pytest.mark.torch
+def test_calls_that_overlap_hold_the_cap_until_the_last_ends_and_the_users_own_stays(cluster):
+    code = """
+        import threading, torch
+        rankmap.bind(comm)
+        fraction = torch.cuda.get_per_process_memory_fraction
+        began, ended, seen = threading.Event(), threading.Event(), []
+        def second(part):
+            began.set()
+            assert ended.wait(60)
+            seen.append(fraction() < 0.6)
+        thread = threading.Thread(target=lambda: rankmap.AutoBatch().map(second, [1]))
+        rankmap.AutoBatch().map(lambda part: thread.start() or [began.wait(60)], [1])
+        ended.set()
+        thread.join()
+        seen.append(fraction())
+        rankmap.AutoBatch().map(lambda _: torch.cuda.set_per_process_memory_fraction(0.25), [1])
+        report([*seen, round(fraction(), 3)])
+    """
+    assert cluster.nvidia(1).with_runtime().job(2, code) == [[True, 1.0, 0.25]] * 2
 
 
 @pytest.mark.torch

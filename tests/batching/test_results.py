@@ -119,6 +119,9 @@ def test_lengths_with_join():
     assert batch.map(numpy.sum, items, lengths=items, join=sum) == 9
     joined = batch.map(numpy.negative, items, lengths=items, join=numpy.concatenate)
     assert joined.tolist() == [-1, -3, -2, -3]
+    assert AutoBatch(1).map(numpy.squeeze, items, lengths=items, join=list) == [1, 3, 2, 3]
+    with pytest.raises(ValueError, match="can't be put back"):
+        AutoBatch(4).map(numpy.squeeze, items, lengths=items, join=list)
     with pytest.raises(ValueError, match="can't be put back"):
         batch.map(lambda a: a[a > 1], items, lengths=items, join=numpy.concatenate)
 
@@ -145,6 +148,22 @@ def test_imap_takes_what_map_does(size):
     assert list(records) == [{"a": row, "b": None} for row in rows]
     assert list(AutoBatch(size).imap(lambda items: None, range(5))) == [None] * 5
     assert list(AutoBatch(size).imap(tuple, range(5))) == list(range(5))
+
+
+@pytest.mark.parametrize("size", [2, 100])
+def test_a_square_tuple_is_read_as_the_function_means_it(size):
+    def words(lines):
+        return tuple(line.split() for line in lines)
+
+    lines, batch = ["a b", "c d"], AutoBatch(size)
+    assert list(batch.imap(words, lines)) == [["a", "b"], ["c", "d"]]
+    assert list(batch.imap(lambda x: (x, [0] * len(x)), lines)) == [("a b", 0), ("c d", 0)]
+
+
+def test_an_inner_maps_error_has_the_outer_ones_results():
+    with pytest.raises(ZeroDivisionError) as caught:
+        AutoBatch(1).map(lambda x: AutoBatch().map(lambda y: [1 // y[0]], x), [1, 0])
+    assert caught.value.results == [[1]]
 
 
 def unless_900(part):

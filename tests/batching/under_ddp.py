@@ -77,6 +77,16 @@ def parameters_that_some_or_no_ranks_use(rank):
         whole(inputs).backward()
         assert is_close(gradients(model), gradients(whole))
     assert gradients(model)[-2:] == [None, None]
+    for each in model, whole:
+        each.zero_grad()
+        with each.no_sync():
+            each.module[2](inputs + rank).sum().backward()
+    with model.no_sync(), whole.no_sync():
+        AutoBatch(2).accumulate(model, inputs, module=model, reduction="sum")
+        whole(inputs).backward()
+    for each in model, whole:
+        each(inputs).backward()
+    assert is_close(gradients(model), gradients(whole))
     model = DistributedDataParallel(Branches(nn.Embedding(2, 1, sparse=True) for _ in range(2)))
     AutoBatch(2).accumulate(model, torch.ones(5, dtype=torch.int), module=model, reduction="sum")
     assert [each.to_dense().tolist() for each in gradients(model)] == [[[0], [2.5]]] * 2
@@ -118,6 +128,41 @@ def all_raise_and_go_on(rank):
     assert is_close(gradients(model), gradients(whole))
 
 
+def after_a_forward_pass_that_had_no_backward_pass(rank):
+    model, whole = pair(Tagger())
+    limit(model.module.layers[1], "backward", 2 if rank else 99, after=1)
+    for seed in range(3):
+        tokens, labels, counts = batch_of(9, 2 * seed + rank)
+        model(tokens, labels)
+        step(model, tokens, labels, counts)
+        whole(tokens, labels).backward()
+        assert is_close(gradients(model), gradients(whole))
+
+
+def two_models_that_learn_in_turn(rank):
+    torch.manual_seed(0)
+    first, second = pair(nn.Linear(2, 2).double()), pair(nn.Linear(2, 1).double())
+    ours, whole = (nn.Sequential(*each) for each in zip(first, second, strict=True))
+    inputs = torch.randn(9, 2).double() + rank
+    limit(ours[0].module, "backward", 2 if rank else 99, after=1)
+    for turn in range(4):
+        for model in ours, whole:
+            model[1].requires_grad_(turn % 2 == 1)
+        AutoBatch(4).accumulate(lambda x: ours(x).sum(), inputs, module=ours, reduction="sum")
+        whole(inputs).sum().backward()
+        assert is_close(gradients(ours), gradients(whole))
+
+
+def a_parameters_hook_sees_only_true_gradients(rank):
+    (model, whole), (tokens, labels, counts) = pair(Tagger()), batch_of(4, rank)
+    for each in model, whole:
+        each.module.layers[1].weight.register_hook(lambda grad: grad / grad.norm())
+    for _ in range(2):
+        step(model, tokens, labels, counts)
+        whole(tokens, labels).backward()
+        assert is_close(gradients(model), gradients(whole))
+
+
 def what_ddp_cannot_slice(rank):
     with pytest.raises(ValueError, match="static_graph=True"):
         step(DistributedDataParallel(Tagger(), static_graph=True), *batch_of(6))
@@ -132,5 +177,8 @@ CASES = [
     parameters_that_some_or_no_ranks_use,
     buffers_stay_in_step,
     all_raise_and_go_on,
+    after_a_forward_pass_that_had_no_backward_pass,
+    two_models_that_learn_in_turn,
+    a_parameters_hook_sees_only_true_gradients,
     what_ddp_cannot_slice,
 ]
