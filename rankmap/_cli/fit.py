@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     add("--json", action="store_true", help="print one JSON document")
     try:
         options = parser.parse_args(argv)
-        _placement.check_overhead(options.overhead)
+        _demand.check_overhead(options.overhead)
         _demand.check_workload(options.context, options.batch)
         with nullcontext() if options.simulate is None else testing.simulate(options.simulate):
             document = _plan(options)
@@ -48,7 +48,7 @@ def _plan(options: Namespace) -> dict[str, Any]:
     """Size the model and place it. The result is what --json prints."""
     simulated = PROCESS.state().machine.simulated
     sized = _size.measure(options.model, options.dtype, options.bits, None)
-    demand = _placement.demand_of(sized, options.overhead, options.context, options.batch)
+    demand = _demand.demand_of(sized, options.overhead, options.context, options.batch)
     if not PROCESS.state().machine.visible_gpus().gpus:
         demand = demand.on_cpu()
     needs = demand.needs
@@ -65,7 +65,7 @@ def _plan(options: Namespace) -> dict[str, Any]:
         "batch": options.batch,
         "cache": needs and needs.cache.total(),
         "working": needs and needs.working,
-        "longest_context": needs and _longest_context(demand),
+        "longest_context": needs and _longest_context(demand, options.batch),
         "model_context": needs and _demand.own_limit(sized),
         "remarks": demand.remarks,
     }
@@ -96,7 +96,7 @@ def _cache_on(device: int | str, homes: Mapping[str, int | str], cache: Mapping[
     return sum(nbytes for name, nbytes in cache.items() if homes.get(name, homes.get("")) == device)
 
 
-def _longest_context(demand: Demand) -> int:
+def _longest_context(demand: Demand, batch: int) -> int:
     """0 if not even one token fits."""
 
     def is_too_long(context: int) -> bool:
@@ -106,7 +106,12 @@ def _longest_context(demand: Demand) -> int:
             return True
         return False
 
-    return bisect_left(range(1, _demand.MOST_TOKENS // demand.batch + 1), True, key=is_too_long)
+    most = _demand.MOST_TOKENS // batch
+    fitting, beyond = 0, demand.context
+    while beyond <= most and not is_too_long(beyond):
+        fitting, beyond = beyond, 4 * beyond
+    between = range(fitting + 1, min(beyond, most + 1))
+    return fitting + bisect_left(between, True, key=is_too_long)
 
 
 def _show(document: dict[str, Any]) -> None:
@@ -156,8 +161,6 @@ def _show_parts(screen: Screen, document: dict[str, Any]) -> None:
     longest, own = document["longest_context"], document["model_context"]
     if not longest:
         screen.line("No context fits.")
-    elif longest >= _demand.MOST_TOKENS // document["batch"]:
-        screen.line("Its cache stops growing, so any context fits.")
     else:
         beyond = f", though the model was made for {own:,}" if own and own < longest else ""
         screen.line(f"The longest context that fits is {longest:,} tokens{beyond}.")

@@ -1,19 +1,19 @@
 """The room that a rank's model needs: its layers, its cache and its working memory."""
 
-import copy
 import inspect
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rankmap._core.errors import describe_error, whole_number
+from rankmap._core.errors import whole_number
 from rankmap._core.text import size
 from rankmap.models import _packing
-from rankmap.models._footprint import Workload
 from rankmap.models._size import Sized
 from rankmap.models._source import need
+
+if TYPE_CHECKING:
+    from rankmap.models._passes import Workload
 
 MOST_TOKENS = 1 << 40
 
@@ -21,6 +21,7 @@ MOST_TOKENS = 1 << 40
 class Layer(NamedTuple):
     names: list[str]  # keys of a device map; the first is the one to show
     nbytes: int
+    parameters: set[int]  # their ids
 
 
 def layers_of(sized: Sized) -> list[Layer]:
@@ -49,9 +50,9 @@ def layers_of(sized: Sized) -> list[Layer]:
                 held |= more
         seen |= parameters
     if not groups:
-        return [Layer([""], 0)]
+        return [Layer([""], 0, set())]
     groups[0][0].extend(weightless)
-    return [Layer(names, sum(sized.nbytes[key] for key in held)) for names, held in groups]
+    return [Layer(names, sum(sized.nbytes[key] for key in ids), ids) for names, ids in groups]
 
 
 def _parts(module: Any, name: str, whole: set[str], listed: bool) -> Iterator[tuple[str, set[int]]]:
@@ -82,24 +83,23 @@ class Demand:
         sized: Sized,
         layers: Sequence[Layer],
         overhead: float,
-        workload: Workload | None = None,
+        workload: "Workload | None" = None,
         context: int = 0,
-        batch: int = 1,
+        is_on_cpu: bool = False,
     ) -> None:
         self.sized, self.layers, self.overhead = sized, layers, 1.0 if workload else overhead
-        self.workload, self.context, self.batch = workload, context, batch
-        self.needs = workload.needs(context, batch) if workload else None
+        self.workload, self.context, self._on_cpu = workload, context, is_on_cpu
+        self.needs = workload.needs(context, is_on_cpu) if workload else None
         extra = self.needs.cache + self.needs.overhang if self.needs else {}
         loads = tuple(layer.nbytes + extra.get(layer.names[0], 0) for layer in layers)
         self.load = _packing.Load(loads, self.overhead, self.needs.passing if self.needs else 0)
         self.nbytes = math.ceil(sum(loads) * self.overhead) + self.load.working
 
     def at(self, context: int) -> "Demand":
-        return Demand(self.sized, self.layers, self.overhead, self.workload, context, self.batch)
+        return Demand(self.sized, self.layers, self.overhead, self.workload, context, self._on_cpu)
 
     def on_cpu(self) -> "Demand":
-        workload = self.workload and self.workload.on_cpu()
-        return Demand(self.sized, self.layers, self.overhead, workload, self.context, self.batch)
+        return Demand(self.sized, self.layers, self.overhead, self.workload, self.context, True)
 
     @property
     def arithmetic(self) -> str:
@@ -114,7 +114,14 @@ class Demand:
     @property
     def remarks(self) -> list[str]:
         remarks = [f"the weights' size is {self.sized.remark}"] if self.sized.remark else []
-        return [*remarks, self.chunking] if self.chunking else remarks
+        return [*remarks, *filter(None, [self.overreach, self.chunking])]
+
+    @property
+    def overreach(self) -> str:
+        limit = own_limit(self.sized) if self.workload else None
+        if limit is None or self.context <= limit:
+            return ""
+        return f"the context is {self.context:,} tokens, but the model was made for {limit:,}"
 
     @property
     def chunking(self) -> str:
@@ -125,7 +132,7 @@ class Demand:
     def holds_in_one_pass(self, rooms: Sequence[int]) -> bool:
         if not (self.workload and self.chunking):
             return True
-        needs = self.workload.needs(self.context, self.batch, in_one_pass=True)
+        needs = self.workload.needs(self.context, self._on_cpu, in_one_pass=True)
         held = self.sized.total + needs.cache.total() + needs.overhang.total()
         return held + needs.passing * len(rooms) <= sum(rooms)
 
@@ -133,6 +140,16 @@ class Demand:
     def cures(self) -> str:
         last = "a shorter context, a smaller batch" if self.needs else "a lower overhead"
         return f"Use a narrower dtype, fewer bits, {last}"
+
+
+def check_overhead(overhead: Any) -> None:
+    if isinstance(overhead, bool) or not isinstance(overhead, Real):
+        raise TypeError(f"overhead is {overhead!r}; it must be a number such as 1.5.")
+    if not 1 <= float(overhead) <= 1e6:
+        raise ValueError(
+            f"overhead is {overhead}; it multiplies the model's size, so it must be at least 1 "
+            "(and at most a million). For 20% more, pass 1.2."
+        )
 
 
 def check_workload(context: Any, batch: Any) -> tuple[int | None, int]:
@@ -149,52 +166,29 @@ def check_workload(context: Any, batch: Any) -> tuple[int | None, int]:
 
 def own_limit(sized: Sized) -> int | None:
     """The longest context that the model was made for, if its config says."""
-    limit = getattr(sized.module.config.get_text_config(), "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else None
+    config = sized.module.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not isinstance(limit, int) or limit <= 0:
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("yarn", "linear", "dynamic"):  # these stretch the positions
+        trained = rope.get("original_max_position_embeddings") or limit
+        return max(limit, int(trained * (rope.get("factor") or 1)))
+    return limit
 
 
-def workload_of(sized: Sized, layers: Sequence[Layer]) -> Workload:
-    """Trace a pass of the model without its weights, to learn its cache and working memory."""
-    module, name = sized.module, type(sized.module).__name__
+def demand_of(sized: Sized, overhead: float, context: int | None, batch: int) -> Demand:
+    module, layers = sized.module, layers_of(sized)
+    if context is None:
+        return Demand(sized, layers, float(overhead))
     is_ours = isinstance(module, need("transformers").PreTrainedModel)
     if not is_ours or "input_ids" not in inspect.signature(module.forward).parameters:
         raise ValueError(
-            f"context needs a transformers model that takes tokens, and this is a {name}.\n"
-            "Leave context out, and set overhead."
+            "context needs a transformers model that takes tokens, and this is a "
+            f"{type(module).__name__}.\nLeave context out, and set overhead."
         )
-    from rankmap.models import _trace
+    from rankmap.models._passes import Workload
 
-    dtype = sized.dtype or module.dtype
     homes = {part: layer.names[0] for layer in layers for part in layer.names}
-    try:
-        twin = _twin(module, dtype)
-        traced = _trace.trace(twin, homes)
-    except Exception as error:  # a pass may need values, or inputs other than tokens
-        raise ValueError(
-            f"{name} can't be run without its weights, so its cache is unknown "
-            f"({describe_error(error)[:200]}).\nLeave context out, and set overhead."
-        ) from error
-    config = twin.config.get_text_config()
-    if config._attn_implementation == "sdpa":
-        # The only such blocks are masks, which it needs only once a window is full.
-        moments = [moment._replace(per_pair=0) for moment in traced.moments]
-        traced = traced._replace(moments=moments, mask=2 + dtype.itemsize)
-    heads = getattr(config, "num_attention_heads", 1)
-    shared = getattr(config, "num_key_value_heads", None)
-    groups = heads // shared if isinstance(heads, int) and isinstance(shared, int) and shared else 1
-    cached = [each._replace(layer=each.layer or layers[0].names[0]) for each in traced.cached]
-    return traced._replace(cached=cached, groups=groups)
-
-
-def _twin(module: Any, dtype: Any) -> Any:
-    """The model with no weights, set up as `from_pretrained` would, but with no Hub kernels."""
-    config = copy.deepcopy(module.config)
-    with suppress(AttributeError):
-        del config.quantization_config
-    attention = "sdpa" if module._supports_sdpa else "eager"
-    build = partial(module._from_config, config, dtype=dtype, experts_implementation=None)
-    with need("torch").device("meta"):
-        try:
-            return build(attn_implementation=attention)
-        except ValueError:  # one of its parts has no fused attention
-            return build(attn_implementation="eager")
+    workload = Workload(sized, homes, batch, own_limit(sized))
+    return Demand(sized, layers, float(overhead), workload, context)

@@ -1,30 +1,11 @@
 """What a model needs besides its weights, for a number of sequences of some length."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
-_SHORTEST_CHUNK = 4096
-
-
-class Cached(NamedTuple):
-    """The bytes of one tensor of one sequence's cache."""
-
-    layer: str
-    fixed: int
-    per_token: int
-    window: int  # 0 if it keeps every token
-
-
-class Moment(NamedTuple):
-    """What a forward pass over one sequence holds at some point, besides the cache."""
-
-    fixed: int
-    per_token: int
-    per_pair: int  # of tokens
-
-    def nbytes(self, tokens: int, pairs: int) -> int:
-        return self.fixed + self.per_token * tokens + self.per_pair * pairs
+_Key = TypeVar("_Key")
 
 
 class Needs(NamedTuple):
@@ -38,35 +19,45 @@ class Needs(NamedTuple):
         return self.overhang.total() + self.passing
 
 
-class Workload(NamedTuple):
-    cached: Sequence[Cached]
-    moments: Sequence[Moment]
-    mask: int = 0  # bytes for a pair of tokens, where attention gets a mask that the pass lacked
-    groups: int = 1  # the query heads for each key head
-    cpu_pair: int = 0  # bytes for a pair of tokens, where only a GPU has a fused attention
+class Footprint(NamedTuple):
+    """The bytes of one pass."""
 
-    def on_cpu(self) -> "Workload":
-        moments = [each._replace(per_pair=each.per_pair + self.cpu_pair) for each in self.moments]
-        return self._replace(moments=moments, cpu_pair=0)
+    cache: Counter[str]  # by layer
+    blocks: Counter[str]  # by layer: those that the cache's tensors are views of
+    peak: int  # besides those
+    levels: Mapping[int, int]  # the same, after each site's last allocation
+    window: int  # the widest sliding window in the cache, or 0
 
-    def needs(self, context: int, batch: int, in_one_pass: bool = False) -> Needs:
-        """In one pass, a long prompt would undo all that a sliding window saves."""
-        windows = [each.window for each in self.cached if each.window]
-        tokens = context
-        if windows and not in_one_pass:
-            tokens = min(context, max(_SHORTEST_CHUNK, *windows))
-        cache: Counter[str] = Counter()
-        overhang: Counter[str] = Counter()
-        reach = tokens  # the most tokens that one of a pass attends to
-        for tensor in self.cached:
-            kept = min(context, tensor.window - 1) if tensor.window else context
-            cache[tensor.layer] += batch * (tensor.fixed + tensor.per_token * kept)
-            overhang[tensor.layer] += batch * tensor.per_token * min(tokens, context - kept)
-            reach = max(reach, min(context, kept + tokens))
-        pairs = tokens * reach
-        passing = batch * max(moment.nbytes(tokens, pairs) for moment in self.moments)
-        if windows and context >= min(windows):
-            # With a mask, attention gets a copy of a layer's keys and values for each query head.
-            layer = max((cache + overhang).values())
-            passing += batch * self.mask * pairs + layer * self.groups
-        return Needs(cache, overhang, passing, tokens if tokens < context else 0)
+    def needs(self, chunk: int) -> Needs:
+        # A layer's cache is copied to be extended, so after the first chunk one is there twice.
+        copy = max(self.blocks.values()) if chunk else 0
+        return Needs(self.cache, self.blocks - self.cache, self.peak + copy, chunk)
+
+
+def extrapolate(known: Mapping[int, Footprint], tokens: int) -> Footprint:
+    """The footprint at some length, from those at three shorter ones.
+
+    The peak can't be extended as a whole: it moves to another site, as a mask that grows with the
+    square of the length overtakes the rest. But each site's level is a polynomial in the length.
+    """
+    longest = known[max(known)]
+    cache = _extended({length: each.cache for length, each in known.items()}, tokens)
+    blocks = _extended({length: each.blocks for length, each in known.items()}, tokens)
+    levels = _extended({length: each.levels for length, each in known.items()}, tokens)
+    return Footprint(cache, blocks, max(longest.peak, *levels.values()), levels, longest.window)
+
+
+def _extended(tables: Mapping[int, Mapping[_Key, int]], tokens: int) -> Counter[_Key]:
+    extended = Counter[_Key]()
+    for key in tables[max(tables)]:
+        if all(key in table for table in tables.values()):
+            extended[key] = _parabola({n: table[key] for n, table in tables.items()}, tokens)
+    return extended
+
+
+def _parabola(points: Mapping[int, int], x: int) -> int:
+    """Beyond three points. It never bends or slopes down."""
+    (x0, y0), (x1, y1), (x2, y2) = sorted(points.items())
+    slope = max(0, (y2 - y1) / (x2 - x1))
+    bend = max(0, (slope - (y1 - y0) / (x1 - x0)) / (x2 - x0))
+    return math.ceil(y2 + (x - x2) * (slope + bend * (x - x1)))

@@ -19,6 +19,8 @@ class Load(NamedTuple):
     layers: tuple[int, ...]
     overhead: float
     working: int = 0  # on each GPU that it uses, besides the layers
+    resident: Mapping[str, int] = {}  # by UUID, the bytes of it that are on a GPU already
+    homes: tuple[str, ...] = ()  # each layer's GPU, if all are on one already
 
     @property
     def need(self) -> int:
@@ -27,6 +29,10 @@ class Load(NamedTuple):
     def room_for(self, nbytes: int) -> int:
         """What a GPU needs for so many bytes of its layers."""
         return math.ceil(nbytes * self.overhead) + self.working
+
+    def more_on(self, uuid: str, nbytes: int) -> int:
+        """The same, less what the model holds there."""
+        return max(0, self.room_for(nbytes) - self.resident.get(uuid, 0))
 
 
 class Fit(NamedTuple):
@@ -76,39 +82,59 @@ def _in_turn(
     ledger: Ledger,
     may_share: bool,
 ) -> dict[int, Fit]:
-    """The ranks with the least choice go first, and then those with the largest models."""
+    """Models that are on GPUs go first, then the ranks with least choice, then the largest."""
+
+    def turn(rank: int) -> tuple[bool, int, int, int]:
+        return not loads[rank].homes, len(seats[rank]), -loads[rank].need, rank
+
     fits: dict[int, Fit] = {}
     taken: dict[int, dict[str, Seat]] = {}
-    for rank in sorted(loads, key=lambda rank: (len(seats[rank]), -loads[rank].need, rank)):
+    for rank in sorted(loads, key=turn):
         load, in_use = loads[rank], {uuid for own in taken.values() for uuid in own}
         offered = {
             uuid: seat
             for uuid, seat in seats[rank].items()
             if uuid not in in_use or (may_share and not seat.is_exclusive)
         }
-        rooms_in = partial(_rooms, ledger, offered)
-        homes = fewest(load, list(offered), rooms_in)
+        rooms_in = partial(_rooms, ledger, offered, load.resident)
+        homes = _as_it_lies(load, list(offered), rooms_in) or fewest(load, list(offered), rooms_in)
         alone = {uuid: rooms_in([uuid])[0] for uuid in offered}
         fits[rank] = Fit(homes, dict.fromkeys(seats[rank], 0) | alone)
         if homes is not None:
             planned = load_of(load.layers, homes)
+            free = ledger.rooms([offered[uuid] for uuid in planned])
             taken[rank] = {
                 uuid: offered[uuid].promising(
-                    min(room, _up_to_a_page(load.room_for(planned[uuid])))
+                    min(room, _up_to_a_page(load.more_on(uuid, planned[uuid])))
                 )
-                for uuid, room in zip(planned, rooms_in(list(planned)), strict=True)
+                for uuid, room in zip(planned, free, strict=True)
             }
             ledger = ledger.taken(taken[rank].values())
     # A rank's room is its share, with what no rank has planned divided among a GPU's users.
     for rank, own in taken.items():
         rooms = {uuid: ledger.share(seat) for uuid, seat in own.items()}
         still_fits = all(rooms[uuid] >= seat.promised for uuid, seat in own.items())
+        rooms = {uuid: room + loads[rank].resident.get(uuid, 0) for uuid, room in rooms.items()}
         fits[rank] = Fit(fits[rank].homes if still_fits else None, rooms)
     return fits
 
 
-def _rooms(ledger: Ledger, seats: Mapping[str, Seat], uuids: Sequence[str]) -> list[int]:
-    return ledger.rooms([seats[uuid] for uuid in uuids])
+def _rooms(
+    ledger: Ledger, seats: Mapping[str, Seat], resident: Mapping[str, int], uuids: Sequence[str]
+) -> list[int]:
+    free = ledger.rooms([seats[uuid] for uuid in uuids])
+    return [room + resident.get(uuid, 0) for uuid, room in zip(uuids, free, strict=True)]
+
+
+def _as_it_lies(
+    load: Load, gpus: Sequence[str], rooms_in: Callable[[Sequence[str]], list[int]]
+) -> list[str] | None:
+    """Each layer's present GPU, if the model has room to stay, however free the others are."""
+    if not load.homes or not set(load.homes) <= set(gpus):
+        return None
+    planned = load_of(load.layers, load.homes)
+    rooms = zip(planned.values(), rooms_in(list(planned)), strict=True)
+    return list(load.homes) if all(load.room_for(n) <= room for n, room in rooms) else None
 
 
 def _up_to_a_page(nbytes: int) -> int:

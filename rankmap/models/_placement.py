@@ -1,34 +1,26 @@
 """Placing a model on the fewest GPUs that hold it."""
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from rankmap._core.errors import DoesNotFitError
-from rankmap._core.records import Assignment, PolicyPosition
+from rankmap._core.records import Assignment
 from rankmap._core.text import count, host_name, size
 from rankmap._job.signals import collective, let_through
 from rankmap._job.teams import Comm
-from rankmap._memory.caller import Caller
 from rankmap._memory.claiming import choose_and_claim
-from rankmap._memory.entries import MODEL, Entry
-from rankmap._memory.ledger import Ledger, count_ranks
-from rankmap._memory.members import Members
-from rankmap._memory.reading import give_back_caches, read_ledger
-from rankmap._placement import policies
-from rankmap._placement.device import Device, assignment_of, torch_name
-from rankmap._placement.own import own_assignment
+from rankmap._memory.entries import MODEL
+from rankmap._placement.device import Device, torch_name
 from rankmap._placement.process import PROCESS
-from rankmap._placement.sharers import Outsiders, shares_of
-from rankmap.models import _packing
-from rankmap.models._demand import Demand, check_workload, layers_of, workload_of
+from rankmap._placement.sharers import shares_of
+from rankmap.models import _packing, _resident
+from rankmap.models._demand import Demand, check_overhead, check_workload, demand_of
 from rankmap.models._devices import entries, parse_devices
-from rankmap.models._packing import Load
+from rankmap.models._rooms import divide_gpus
 from rankmap.models._size import Sized, measure
 from rankmap.models._source import need
 
@@ -82,7 +74,9 @@ class Placement:
             kwargs["dtype"] = self._dtype
         if self._bits:
             kwargs["quantization_config"] = need("transformers").BitsAndBytesConfig(
-                **{f"load_in_{self._bits}bit": True}, bnb_4bit_compute_dtype=self._dtype
+                **{f"load_in_{self._bits}bit": True},
+                bnb_4bit_compute_dtype=self._dtype,
+                bnb_4bit_quant_type="nf4",  # the default, FP4, is as large and less exact
             )
         return kwargs
 
@@ -109,7 +103,7 @@ def plan_placement(
 
     It needs its size times `overhead`, or with `context` its weights, cache and working memory.
     Other processes' claims are taken off, and a GPU that is full or broken is skipped. It opens no
-    context.
+    context. A module that is on GPUs already stays there if it has room.
 
     Args:
         model: A module, a folder or a Hugging Face id. No weights are downloaded.
@@ -121,7 +115,8 @@ def plan_placement(
         overhead: The room that the model needs, as a multiple of its size.
         cpu_fallback: If some rank's model fits no GPU, warn and use the CPU on every rank.
         context: The tokens in a sequence, prompt and output together. It replaces `overhead`.
-        batch: The sequences at once, with `context`.
+            Beyond the model's own limit it gives a RuntimeWarning.
+        batch: The sequences at once, with `context`. More than one are taken to be padded.
         claim: Claim the room that is planned, so that other processes leave it alone.
 
     Returns:
@@ -129,7 +124,7 @@ def plan_placement(
 
     Raises:
         DoesNotFitError: Some rank's model doesn't fit.
-        ValueError: The model can't be found, read or built.
+        ValueError: The model can't be found, read or built, or with `context` can't be traced.
         RankFailedError: Another rank failed.
 
     Example:
@@ -145,6 +140,9 @@ def plan_placement(
             with let_through():  # it may download
                 sized = measure(model, dtype, bits, model_class)
                 demand = demand_of(sized, overhead, context, batch)
+            if demand.overreach:
+                warning = f"The model may fail or answer badly: {demand.overreach}."
+                warnings.warn(warning, RuntimeWarning, stacklevel=3)
 
             place = partial(place_model, demand, comm, devices, cpu_fallback, bool(claim))
             if team.on_any_rank(bool(claim))[0]:
@@ -156,22 +154,6 @@ def plan_placement(
                 warnings.warn(f"To fit, {demand.chunking}.", RuntimeWarning, stacklevel=3)
         undo.pop_all()
     return placement
-
-
-def check_overhead(overhead: Any) -> None:
-    if isinstance(overhead, bool) or not isinstance(overhead, Real):
-        raise TypeError(f"overhead is {overhead!r}; it must be a number such as 1.5.")
-    if not 1 <= float(overhead) <= 1e6:
-        raise ValueError(
-            f"overhead is {overhead}; it multiplies the model's size, so it must be at least 1 "
-            "(and at most a million). For 20% more, pass 1.2."
-        )
-
-
-def demand_of(sized: Sized, overhead: float, context: int | None, batch: int) -> Demand:
-    layers = layers_of(sized)
-    workload = workload_of(sized, layers) if context else None
-    return Demand(sized, layers, float(overhead), workload, context or 0, batch)
 
 
 def place_model(
@@ -193,15 +175,18 @@ def place_model(
     misfit = f"The model doesn't fit {where}: it needs {needs}."
 
     auto = "auto" in entries(spec)
-    homes, rooms, levels, skipped = divide_gpus(caller, named, demand.load, auto, claims)
-    host = shares_of(caller, _CPU).nbytes["host"]
+    load = _resident.load_on(named, demand, caller.machine)
+    homes, rooms, levels, skipped = divide_gpus(caller, named, load, auto, claims)
+    host = shares_of(caller, _CPU).nbytes["host"] + _resident.on_host(demand.sized, caller.machine)
     shortage = refusal = ""
     if wants_gpu and homes is None:
         others = "With the node's other ranks counted, " if caller.launch.local_size > 1 else ""
         shortage = f"{misfit} {others}{_why(rooms, skipped, demand)}"
-    if shortage := team.first_complaint(shortage):
+    shortage = team.first_complaint(shortage)
+    must_have_gpu = wants_gpu and not (cpu_fallback or cpu)
+    if shortage and not must_have_gpu:
         demand = demand.on_cpu()
-    if shortage and wants_gpu and not (cpu_fallback or cpu):
+    if shortage and must_have_gpu:
         refusal = f"{shortage}\n{demand.cures}, more GPUs, or cpu_fallback=True."
     elif (shortage or not wants_gpu) and host < demand.nbytes:
         refusal = (
@@ -256,91 +241,3 @@ def _why(rooms: Mapping[Device, int], skipped: Sequence[str], demand: Demand) ->
 
 def _key(device: Device) -> int | str:
     return "cpu" if device.kind == "cpu" else device.ordinal
-
-
-class Rooms(NamedTuple):
-    """This rank's part of the node's GPUs."""
-
-    homes: list[Device] | None  # each layer's, if they fit
-    rooms: dict[Device, int]  # freest first
-    levels: dict[str, int]  # by UUID, what a claim for the model would have to cover
-    remarks: list[str]  # on others' claims, and on the GPUs that were skipped
-
-
-def divide_gpus(
-    caller: Caller, named: Sequence[Device], load: Load, auto: bool, claims: bool
-) -> Rooms:
-    """Collective. A rank that `claims` plans on top of the models that it has claimed before."""
-    team, machine = caller.team, caller.machine
-    devices = {device.uuid: device for device in named if device.kind != "cpu"}
-    assignments = [assignment_of(device, machine) for device in devices.values()]
-    candidates = _candidates(caller, assignments, team.neighbours(caller.local_rank), auto)
-    gpus = [each.gpu for each in candidates]
-    give_back_caches(caller, gpus)
-    ledger = read_ledger(caller, gpus, skips_unreadable=True)
-
-    loads, outside = {}, dict[str, list[Entry]]()
-    bid = team.rank, load, claims, _outside(caller, ledger, candidates)
-    for rank, theirs, on_top, assumed in team.neighbours(bid):
-        loads[rank] = theirs
-        if on_top:
-            ledger = ledger.setting_aside(MODEL, rank)
-        for pool, theirs_outside in assumed.items():
-            outside[pool] = max(outside.get(pool, []), theirs_outside, key=count_ranks)
-    ledger = ledger.adding(entry for each in outside.values() for entry in each)
-    homes, rooms = _packing.allot(loads, ledger)[team.rank]
-
-    planned = _packing.load_of(load.layers, homes) if homes else {}
-    levels, remarks = {}, list[str]()
-    for mine, seat in zip(candidates, ledger.seats[team.rank], strict=True):
-        (gpu,) = mine.gpus
-        remarks += (f"GPU {gpu.number} has {each}" for each in ledger.other_claimants(seat)[:2])
-        if seat.obstacle:
-            device = Device(mine, machine.simulated)
-            remarks.append(f"{device} was skipped, because {seat.obstacle}")
-        if gpu.uuid in planned:
-            levels[gpu.uuid] = seat.holding + load.room_for(planned[gpu.uuid])
-    freest = {devices[uuid]: rooms[uuid] for uuid in sorted(rooms, key=lambda uuid: -rooms[uuid])}
-    return Rooms([devices[uuid] for uuid in homes] if homes else None, freest, levels, remarks)
-
-
-def _outside(
-    caller: Caller, ledger: Ledger, candidates: Sequence[Assignment]
-) -> dict[str, list[Entry]]:
-    """By pool, the ranks that aren't in the call, and may be on these GPUs."""
-    ledger = ledger.taken(seats[0] for seats in ledger.seats.values() if seats)
-    may_use_the_host = any(gpu.unified for each in candidates for gpu in each.gpus)
-    has_cards = may_use_the_host and not all(gpu.unified for gpu in caller.machine.node().gpus)
-    # The ranks that end up on cards draw on the host too, so there they count as if outside.
-    members, outside = Members(caller), dict[str, list[Entry]]()
-    beside_cards = replace(ledger, present=(members.own.number,), pids=(os.getpid(),))
-    for seat, mine in zip(ledger.seats[caller.team.rank], candidates, strict=True):
-        view = beside_cards if has_cards and mine.gpus[0].unified else ledger
-        outside |= Outsiders(caller, view, members).beside(seat, mine)
-    return outside
-
-
-def _candidates(
-    caller: Caller, named: Sequence[Assignment], present: Sequence[int], auto: bool
-) -> list[Assignment]:
-    """The GPUs that this rank may take, its own first. A position says who else may be there."""
-    launch = caller.launch
-    if not named or launch.local_rank is None:
-        return list(named)
-    own = own_assignment(PROCESS.state(), launch)
-    by_gpu = {each.gpu: each for each in own.one_by_one()}
-    ordered = sorted(named, key=lambda each: each.gpu not in by_gpu)
-    if not (auto and own.gpu and policies.absent_on_node(launch, present)):
-        return ordered
-    if len(own.gpus) > 1 or not own.position or own.position.policy not in policies.BY_NUMBER:
-        return own.one_by_one()
-    # Ranks that can't talk would all take the freest GPU, so the GPUs are dealt out.
-    policy, _, gpus = own.position
-    ranks_at = policies.BY_NUMBER[policy].ranks_at
-    cards = caller.machine.visible_gpus().for_policies().gpus
-    spare = [gpu for n, gpu in enumerate(cards) if not ranks_at(n, launch.local_size, gpus)]
-    spare += (gpu for each in named for gpu in each.gpus if gpu not in cards)  # integrated ones
-    mine = spare[launch.local_rank :: launch.local_size]
-    # A spare GPU goes to just one rank, as if the node had a GPU for each.
-    alone = PolicyPosition("cyclic", launch.local_rank, launch.local_size)
-    return [own, *(each._replace(position=alone) for each in ordered[1:] if each.gpu in mine)]

@@ -23,6 +23,7 @@ class Sized(NamedTuple):
     is_estimate: bool
     is_quantised: bool
     remark: str = ""  # on where the figure of a quantised checkpoint came from
+    is_eager: bool = False  # its config asks for attention that isn't fused
 
     @property
     def total(self) -> int:
@@ -67,9 +68,10 @@ def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized
     tensors: dict[str, _headers.Stored] = {}
     remark = ""
     if isinstance(model, need("torch").nn.Module):
-        module = model
+        module, is_eager = model, _is_eager(getattr(model, "config", None))
     else:
         name, config = _config_of(model, model_class)
+        is_eager = _is_eager(config)
         text = config.get_text_config()
         settings = getattr(config, "quantization_config", None)
         settings = settings or getattr(text, "quantization_config", None)
@@ -90,7 +92,14 @@ def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized
     elif scheme:
         unconverted = getattr(module, "_keep_in_fp32_modules", None) or ()
         nbytes.update(_quantised.sizes(module, scheme, unconverted))
-    return Sized(module, nbytes, dtype, bits, scheme is not None, bool(scheme or tensors), remark)
+    is_estimate, is_quantised = scheme is not None, bool(scheme or tensors)
+    return Sized(module, nbytes, dtype, bits, is_estimate, is_quantised, remark, is_eager)
+
+
+def _is_eager(config: Any) -> bool:
+    if not hasattr(config, "get_text_config"):  # not one of transformers' models
+        return False
+    return bool(config.get_text_config()._attn_implementation == "eager")
 
 
 def _dtype(dtype: Any) -> Any:

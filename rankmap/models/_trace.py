@@ -1,153 +1,133 @@
-"""Measuring a forward pass of a model that has no weights, on torch's meta device.
+"""Noting what torch code allocates, as it runs on the meta device, where tensors have no memory.
 
-The pass is over a prime number of tokens that no weight's shape has as a factor. So a block whose
-size is a multiple of it grows with the tokens, and one pass gives the sizes for any length.
+It knows nothing of models: `_passes` runs those under it.
 """
 
-import inspect
-import warnings
+import sys
 import weakref
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Set
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from rankmap.models._footprint import Cached, Moment, Workload
-
-_PRIMES = 23, 29, 31, 37, 41, 43, 47, 53
+from rankmap.models import _kernels
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     nbytes: int
-    layer: str  # where it was made
+    module: str  # the one that was running
+    site: int  # a hash of the calls that led to it, which are the same at any size
 
 
-class _Allocations(TorchDispatchMode):
-    """Notes each block that an operation makes, and when it is freed."""
+class LongLoopError(Exception):
+    """One site has allocated more often than the trace allows."""
 
-    def __init__(self) -> None:
+
+class Trace(TorchDispatchMode):
+    """Each block that an operation makes, and when it is freed."""
+
+    def __init__(self, on_cpu: bool, most_turns: int | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.blocks: list[_Block] = []
+        self.blocks: list[Block] = []
         self.events: list[tuple[int, int]] = []  # a block's place, and 1 or -1
-        self.layer = ""
-        self.places: dict[int, int] = {}  # of the live ones, by their storage's id
+        self.module = ""  # for the caller's hooks to set
+        self._on_cpu, self._most_turns = on_cpu, most_turns
+        self._places: dict[int, int] = {}  # of the live blocks, by their storage's id
+        self._turns: Counter[int] = Counter()
+        self._layouts: dict[Hashable, tuple[Any, Any, Any]] = {}
 
-    def _freed(self, storage: int) -> None:
-        self.events.append((self.places.pop(storage), -1))
+    def run(self, step: Callable[[], Any]) -> Any:
+        with torch.device("meta"), _kernels.Fused(self._on_cpu), self:
+            return step()
+
+    def place_of(self, tensor: Any) -> int | None:
+        """Where its block is in `blocks`, unless it was made outside the trace."""
+        return self._places.get(id(tensor.untyped_storage()))
+
+    def levels(self, without: Set[int]) -> Iterator[tuple[Block, int]]:
+        """Each block in turn, with all that is held once it is made, but for some places."""
+        held = 0
+        for place, sign in self.events:
+            if place not in without:
+                held += sign * self.blocks[place].nbytes
+            if sign > 0:
+                yield self.blocks[place], held
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
         if function is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
-            return 0  # a model asks only to choose among rare cases
-        result = function(*args, **kwargs or {})
-        given = {id(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
-        for storage in (tensor.untyped_storage() for tensor in _tensors(result)):
-            if id(storage) not in given and id(storage) not in self.places:
-                self.places[id(storage)] = len(self.blocks)
-                self.events.append((len(self.blocks), 1))
-                self.blocks.append(_Block(storage.nbytes(), self.layer))
-                weakref.finalize(storage, self._freed, id(storage))
+            return _value_of(args[0])
+        if function.is_view:
+            return function(*args, **kwargs)
+        result = self._call(function, args, kwargs)
+        given = {id(tensor.untyped_storage()) for tensor in _tensors([*args, *kwargs.values()])}
+        for number, storage in enumerate(each.untyped_storage() for each in _tensors([result])):
+            if id(storage) not in given and id(storage) not in self._places:
+                self._places[id(storage)] = self._allocate(storage.nbytes(), (function, number))
+                weakref.finalize(storage, self._free, id(storage))
+        if scratch := _kernels.scratch(function, args, result, self._on_cpu):
+            self.events.append((self._allocate(scratch, (function, "scratch")), -1))
         return result
 
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Most meta kernels are slow Python, and layers repeat, so their answers are kept."""
+        if function._schema.is_mutable:
+            return function(*args, **kwargs)
+        key = function, _signature(args), _signature(list(kwargs.items()))
+        if layout := self._layouts.get(key):
+            return torch.empty_strided(*layout[:2], dtype=layout[2], device="meta")
+        result = function(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.is_meta:
+            given = (tensor.untyped_storage() for tensor in _tensors(args))
+            storage = result.untyped_storage()
+            if storage.nbytes() == result.nbytes and all(each is not storage for each in given):
+                self._layouts[key] = result.shape, result.stride(), result.dtype
+        return result
 
-class _FusedKernels(TorchFunctionMode):
-    """On the meta device these fall back on code that takes far more memory than a GPU's does."""
+    def _allocate(self, nbytes: int, what: Hashable) -> int:
+        site = hash((self.module, what, *_calls(sys._getframe())))
+        self._turns[site] += 1
+        if self._most_turns and self._turns[site] > self._most_turns:
+            raise LongLoopError
+        self.events.append((len(self.blocks), 1))
+        self.blocks.append(Block(nbytes, self.module, site))
+        return len(self.blocks) - 1
 
-    cpu_pair = 0  # as in Workload
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.scaled_dot_product_attention and len(args) >= 3:
-            if args[0].shape[-1] != args[2].shape[-1]:
-                # The CPU's kernel refuses that, so each head holds its scores in float32, their
-                # softmax and a mask.
-                self.cpu_pair = 9 * args[0].shape[-3]
-            return args[0].new_empty((*args[0].shape[:-1], args[2].shape[-1]))
-        if "grouped_mm" in getattr(func, "__name__", ""):
-            return args[0].new_empty((args[0].shape[0], args[1].shape[-1]))
-        return func(*args, **kwargs or {})
-
-
-def _tensors(tree: Any) -> Iterator[Any]:
-    return (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
-
-
-def trace(model: Any, layers: Mapping[str, str]) -> Workload:
-    """What one sequence's cache holds, and the moments at which its pass may hold the most.
-
-    `layers` gives the layer that each of some modules belongs to.
-    """
-    sizes = {size for parameter in model.parameters() for size in parameter.shape}
-    tokens = min(_PRIMES, key=lambda prime: sum(size % prime == 0 for size in sizes))
-    ids = torch.zeros((1, tokens), dtype=torch.long, device="meta")
-    offered = {"use_cache": True, "logits_to_keep": 1, "decoder_input_ids": ids}  # as generate has
-    taken = inspect.signature(model.forward).parameters
-    allocations, kernels = _Allocations(), _FusedKernels()
-
-    def enter(layer: str, *_: object) -> None:
-        allocations.layer = layer
-
-    for name, module in model.named_modules():
-        if name in layers:
-            module.register_forward_pre_hook(partial(enter, layers[name]))
-    with torch.no_grad(), warnings.catch_warnings(), torch.device("meta"), kernels, allocations:
-        warnings.simplefilter("ignore")
-        output = model.eval()(input_ids=ids, **{k: v for k, v in offered.items() if k in taken})
-    events = list(allocations.events)
-    caches = (value for value in output.values() if type(value).__name__.endswith("Cache"))
-    cached, in_cache = [], set()
-    for tensor, window in (entry for cache in caches for entry in _entries(cache, set())):
-        place = allocations.places.get(id(tensor.untyped_storage()))
-        if place is not None and tensor.numel() > 1:
-            in_cache.add(place)
-            length = tensor.shape[-2] if window else tokens
-            grows = bool(window) or tensor.numel() % tokens == 0
-            fixed, per_token = (0, tensor.nbytes // length) if grows else (tensor.nbytes, 0)
-            cached.append(Cached(allocations.blocks[place].layer, fixed, per_token, window))
-    if not cached and "use_cache" in taken and model.can_generate():
-        raise ValueError("its pass returns no cache")
-    passing = [
-        (allocations.blocks[place].nbytes, sign) for place, sign in events if place not in in_cache
-    ]
-    return Workload(cached, _fullest(passing, tokens), cpu_pair=kernels.cpu_pair)
+    def _free(self, storage: int) -> None:
+        self.events.append((self._places.pop(storage), -1))
 
 
-def _entries(holder: Any, seen: set[int]) -> Iterator[tuple[Any, int]]:
-    """Each tensor in a cache, with its layer's sliding window or 0."""
-    if id(holder) in seen:
-        return
-    seen.add(id(holder))
-    fields: dict[Any, Any] = {}
-    if isinstance(holder, list | tuple):
-        fields = dict(enumerate(holder))
-    elif type(holder).__name__.endswith(("Cache", "Layer")):
-        fields = vars(holder)
-    elif isinstance(holder, dict):
-        fields = holder
-    for name, value in fields.items():
-        if not isinstance(value, torch.Tensor):
-            yield from _entries(value, seen)
-        elif id(value) not in seen:
-            seen.add(id(value))
-            window = fields.get("sliding_window") if name in ("keys", "values") else 0
-            yield value, window or 0
+def _value_of(tensor: Any) -> bool:
+    """Models ask whether a mask is all ones, or whether some rare case has come up."""
+    if tensor.dtype != torch.bool:
+        raise ValueError("it reads a number from a tensor")
+    return False
 
 
-def _fullest(changes: list[tuple[int, int]], tokens: int) -> list[Moment]:
-    """The moments that no other outweighs at every length."""
-    held, moments = [0, 0, 0], set()
-    for nbytes, sign in changes:
-        power = max(power for power in (0, 1, 2) if nbytes % tokens**power == 0)
-        held[power] += sign * nbytes // tokens**power
-        moments.add(Moment(*held))
-    kept: list[Moment] = []
-    for moment in sorted(moments, reverse=True):
-        if all(
-            moment.per_token > each.per_token or moment.per_pair > each.per_pair for each in kept
-        ):
-            kept.append(moment)
-    return kept
+def _calls(frame: FrameType | None) -> Iterator[int]:
+    """The instruction of each call in progress, back to `Trace.run`."""
+    while frame and frame.f_code is not Trace.run.__code__:
+        yield frame.f_lasti
+        frame = frame.f_back
+
+
+def _tensors(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _signature(value: Any) -> Any:
+    """All of an argument that can change the layout of a result."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return type(value), value  # 1 and 1.0 are equal, but give different dtypes

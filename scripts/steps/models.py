@@ -45,7 +45,7 @@ def shard(me):
 
 @step(frameworks=["torch"], needs=["transformers", "accelerate", "kernels"], is_slow=True)
 def workload(me):
-    """The need that `fit` gives against the peak of a real `generate`."""
+    """The need that `fit` gives against the peak of a real `generate`, with a padded row."""
     import transformers
 
     torch, device, ratios = me.library, rankmap.bind().to_torch(), []
@@ -64,10 +64,12 @@ def workload(me):
             _cli.main(["fit", str(me.folder / kind), "--json", "--context=4096", "--batch=4"])
         needed = json.loads(printed.getvalue())["needed"]
         prompt = torch.ones(4, 4094, dtype=torch.long, device=device)
+        mask = torch.ones_like(prompt)
+        mask[0, :5] = 0
         torch.cuda.reset_peak_memory_stats()
-        model.to(device).generate(prompt, min_new_tokens=2, max_new_tokens=2)
+        model.to(device).generate(prompt, attention_mask=mask, min_new_tokens=2, max_new_tokens=2)
         ratios.append(needed / (torch.cuda.max_memory_allocated() - workspace))
-        assert 0.9 <= ratios[-1] <= 2, (kind, ratios)
+        assert 0.98 <= ratios[-1] <= 2, (kind, ratios)
     return "need / peak for grouped, windowed and latent attention: " + ", ".join(
         f"{ratio:.2f}" for ratio in ratios
     )

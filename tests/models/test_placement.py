@@ -160,6 +160,8 @@ def test_a_forward_pass_on_the_cpu(bits):
     with torch.no_grad():
         logits, expected = (each(torch.tensor([[5, 60, 700]])).logits for each in (model, plain))
     assert getattr(model, "is_loaded_in_4bit", False) == bool(bits)
+    kinds = {each.quant_type for each in model.parameters() if hasattr(each, "quant_type")}
+    assert kinds == ({"nf4"} if bits else set())
     assert torch.equal(logits, expected) != bool(bits)
     assert torch.cosine_similarity(logits.flatten(), expected.flatten(), 0) > 0.8
 

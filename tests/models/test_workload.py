@@ -1,6 +1,7 @@
 """`context=`: the cache and the working memory, against real passes."""
 
 import json
+import re
 import warnings
 
 import pytest
@@ -11,7 +12,8 @@ from rankmap import DoesNotFitError
 from rankmap._cli import main
 from rankmap.models import plan_placement, size_of
 from rankmap.testing import simulate
-from tests.models.examples import GPT2
+from tests.models.examples import BERT, GPT2
+from tests.models.peaks import peak_of
 
 SMALL = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 4, "vocab_size": 100}
 SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "pad_token_id": 0}
@@ -66,15 +68,13 @@ def test_the_cache_is_within_1_percent_of_a_real_generate(capsys, tmp_path, fami
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_need_is_near_what_a_real_generate_takes(capsys, monkeypatch, tmp_path, family):
     model, prompt = real(tmp_path, family), torch.ones(8, 598, dtype=torch.long)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        model.generate(prompt, min_new_tokens=2, max_new_tokens=2)
-    events = profile.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    peak = int(torch.tensor([nbytes for _, nbytes in changes]).cumsum(0).max())
+    mask = torch.ones_like(prompt)
+    mask[0, :5] = 0
+    peak = peak_of(model.generate, prompt, attention_mask=mask, min_new_tokens=2, max_new_tokens=2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the pass above was on the CPU
     assert main(["fit", str(tmp_path), "--json", "--context", "600", "--batch", "8"]) == 0
     document = json.loads(capsys.readouterr().out)
-    assert 0.9 * peak <= document["cache"] + document["working"] <= 2 * peak
+    assert 0.98 * peak <= document["cache"] + document["working"] <= 1.25 * peak
 
 
 LLAMA = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
@@ -110,7 +110,12 @@ def test_8b_on_24_gib_and_the_longest_context(capsys, tmp_path):
     main(["fit", str(tmp_path), "--simulate", "1x24GiB", "--context", "4096", "--batch", "2"])
     printed = capsys.readouterr().out
     assert "cache           1.0 GiB for 2 x 4,096 tokens" in printed
-    assert f"longest context that fits is {longest // 2 // 1000}," in printed
+    of_two = int(re.search("longest context that fits is ([0-9,]+)", printed)[1].replace(",", ""))
+    assert longest / 4 < of_two < longest / 2  # less than half, for the mask
+    with simulate("1x24GiB"):
+        plan_placement(tmp_path, context=of_two, batch=2)
+        with pytest.raises(DoesNotFitError):
+            plan_placement(tmp_path, context=of_two + 1, batch=2)
 
 
 def test_a_window_saves_memory_only_if_the_prompt_comes_in_chunks(tmp_path):
@@ -151,3 +156,39 @@ def test_a_cache_that_the_model_keeps_to_itself_is_not_counted_as_none(tmp_path)
     saved(tmp_path, "recurrent_gemma", **SMALL | {"lru_width": 64})
     with simulate("1x8GiB"), pytest.raises(ValueError, match="its cache is unknown"):
         plan_placement(tmp_path, context=100)
+
+
+def test_a_padded_batch_has_a_mask_for_each_pair_of_tokens(capsys, tmp_path):
+    saved(tmp_path, "llama", **LLAMA_8B)
+    with simulate("1x50GiB"), pytest.raises(DoesNotFitError):
+        plan_placement(tmp_path, context=32768, batch=4)
+    with simulate("1x64GiB"):
+        plan_placement(tmp_path, context=32768, batch=4)
+    with simulate("1x48GiB"):  # as many tokens in one sequence need no mask
+        plan_placement(tmp_path, context=4 * 32768)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize(
+    ("model", "limit"),
+    [
+        (GPT2, 1024),
+        (BERT, 512),  # whose pass fails beyond that
+        ({"kind": "llama", "max_position_embeddings": 128}, 128),
+        ({"kind": "llama", "max_position_embeddings": 128, "rope_parameters": YARN}, 512),
+        ({"kind": "mpt", "max_seq_len": 100}, 100),
+    ],
+)
+def test_a_context_beyond_the_models_own_gets_a_warning(capsys, tmp_path, model, limit):
+    if isinstance(model, dict):
+        saved(tmp_path, **SMALL | model)
+        model = tmp_path
+    remark = f"is {limit + 1:,} tokens, but the model was made for {limit:,}"
+    with simulate("1x8GiB"), warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        plan_placement(model, context=limit)
+        with pytest.warns(RuntimeWarning, match=remark):
+            assert remark in plan_placement(model, context=limit + 1).reason
+    assert remark in fit(capsys, model, "--context", limit + 1)["remarks"][0]
