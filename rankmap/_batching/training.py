@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -49,7 +50,9 @@ def accumulate(request: Request, sizer: Sizer, keeper: ShareKeeper) -> float:
     if modules.is_in_a_group():
         refuse_communication(modules.how_it_is_sharded(layers))
     replicas = Replicas(list(filter(modules.is_ddp, layers)))
-    return _on_every_rank(replicas.group, partial(Step, request, replicas, sizer, keeper), replicas)
+    make_step = partial(Step, request, replicas, sizer, keeper)
+    with PROCESS.training_locks.setdefault(request.module, threading.RLock()):
+        return _on_every_rank(replicas.group, make_step, replicas)
 
 
 @collective

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from rankmap import _vendors
 from rankmap._core.errors import LauncherError
@@ -114,6 +114,8 @@ class Process:
         self.new_threads = NewThreads(self.real.hand_down)
         self.inheritance: Inheritance | None = None
         self.simulated_blocks: WeakSet[Block] = WeakSet()  # those on a GPU, of any simulation
+        # A step sets a model's gradients aside, so threads that train one model take turns.
+        self.training_locks: WeakKeyDictionary[object, threading.RLock] = WeakKeyDictionary()
         self.swapped: list[State] = []  # such as the open `simulate` blocks, innermost last
         self._by_variable = {"": self.real}  # for each value that SIMULATE has had
 

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -213,6 +215,21 @@ def test_two_steps_of_a_compiled_model_under_one_autocast():
                 lambda x: model(x).sum(), torch.ones(4, 2), module=model, reduction="sum"
             )
     assert second[2].bias.grad == 8
+
+
+def test_threads_that_train_one_model_take_turns():
+    model = nn.Linear(1, 1)
+
+    def loss_of(part):
+        time.sleep(0.02 * len(part))
+        return model(part).sum() if len(part) < 10 else run_out()
+
+    def step(items):
+        AutoBatch().accumulate(loss_of, torch.ones(items, 1), module=model, reduction="sum")
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(step, [4, 10]))
+    assert model.bias.grad == 14
 
 
 def test_a_large_buffer_that_a_failed_attempt_has_changed():
