@@ -32,6 +32,10 @@ _EMBEDDING = {
 }
 _ANY = {"replicate": Split(), "replicated_with_grad_allreduce": Split(sums_gradients=True)}
 STYLES = sorted({*_LINEAR, *_EMBEDDING, *_ANY})
+ELSEWHERE = (
+    "For other styles, LoRA, save_pretrained and Trainer, use transformers' own tensor "
+    "parallelism: from_pretrained(..., distributed_config=DistributedConfig(tp_size=N))."
+)
 
 
 def resolve(module: Any, plan: Any, ranks: int) -> dict[str, Split]:
@@ -44,14 +48,20 @@ def resolve(module: Any, plan: Any, ranks: int) -> dict[str, Split]:
             state = "on the meta device" if tensor.is_meta else f"a {type(tensor).__name__}"
             raise ValueError(
                 f"{name} is {state}, and only plain tensors with values can be sharded.\nLoad the "
-                "model unsharded and unquantised."
+                f"model unsharded and unquantised. {ELSEWHERE}"
             )
     modules = dict(module.named_modules())
     styles = _match(module, plan)
     splits = {name: _split(name, modules[name], style) for name, style in styles.items()}
     _follow_ties(modules, splits)
+    _check_layers(modules, splits)
     _check_heads(modules, splits, ranks)
     return splits
+
+
+def is_within(name: str, outer: str) -> bool:
+    """Whether one module is the other or is inside it, by their names."""
+    return not outer or name == outer or name.startswith(f"{outer}.")
 
 
 def _match(module: Any, plan: Any) -> dict[str, str]:
@@ -72,7 +82,7 @@ def _match(module: Any, plan: Any) -> dict[str, str]:
         if plan[pattern] not in STYLES and (matches or not is_own):
             raise ValueError(
                 f"The plan gives {pattern!r} the style {plan[pattern]!r}, which is unknown.\nPass "
-                f"a plan whose styles are among: {', '.join(STYLES)}."
+                f"a plan whose styles are among: {', '.join(STYLES)}. {ELSEWHERE}"
             )
         if not matches and not is_own:
             leaves = [name for name, inner in module.named_modules() if hasattr(inner, "weight")]
@@ -85,7 +95,7 @@ def _match(module: Any, plan: Any) -> dict[str, str]:
         whose = f"{type(module).__name__}'s own plan" if is_own else "The plan"
         raise ValueError(
             f"{whose} is empty, so nothing would be sharded.\nPass a dict such as "
-            "{'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}."
+            f"{{'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}}. {ELSEWHERE}"
         )
     return styles
 
@@ -108,6 +118,7 @@ def _split(name: str, module: Any, style: str) -> Split:
         raise ValueError(
             f"The plan gives {name!r} the style {style!r}, which a {type(module).__name__} can't "
             f"take.\nName the Linear and Embedding modules themselves, or use: {', '.join(styles)}."
+            f" {ELSEWHERE}"
         )
     return styles[style]
 
@@ -126,6 +137,27 @@ def _follow_ties(modules: Mapping[str, Any], splits: dict[str, Split]) -> None:
                     f"{name}.{key} is tied to {other}.weight, and can't be split in the same way."
                     "\nGive both styles that cut the same dimension, or leave both out of the plan."
                 )
+
+
+def _check_layers(modules: Mapping[str, Any], splits: Mapping[str, Split]) -> None:
+    """A cut layer's `forward` runs on DTensors, which mix with no plain tensor but a scalar."""
+    nn = need("torch").nn
+    cut = [name for name, split in splits.items() if split.dim is not None]
+    if not cut:
+        raise ValueError(
+            "The plan only replicates, so nothing would be sharded.\nGive some Linear or Embedding "
+            "a style such as 'colwise'."
+        )
+    for name in cut:
+        layer = modules[name]
+        others = [key for key, _ in layer.named_parameters() if key not in ("weight", "bias")]
+        if type(layer).forward not in (nn.Linear.forward, nn.Embedding.forward):
+            others += [key for key, buffer in layer.named_buffers() if buffer.numel() > 1]
+        if others:
+            raise ValueError(
+                f"{name} is a {type(layer).__name__} that has {others[0]} besides its weight and "
+                f"bias, and no style cuts that.\nPass a plan that leaves it out. {ELSEWHERE}"
+            )
 
 
 def _check_heads(modules: Mapping[str, Any], splits: Mapping[str, Split], ranks: int) -> None:

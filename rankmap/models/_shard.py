@@ -3,18 +3,20 @@
 import warnings
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar
 
-from rankmap import _vendors
 from rankmap._core.text import size
 from rankmap._job.signals import always_collective
 from rankmap._job.team import Team
 from rankmap._job.teams import Comm
 from rankmap._placement.distributed import join, torch_team
-from rankmap.models import _plan
+from rankmap.models import _inputs, _plan
+from rankmap.models._guard import guard
+from rankmap.models._inputs import digest, talks_on_gpus
 from rankmap.models._plan import Split
+from rankmap.models._rehearsal import Part
 from rankmap.models._source import need
+from rankmap.models._trial import PlanError, Trial
 
 _Module = TypeVar("_Module")
 
@@ -55,10 +57,6 @@ def add_hooks(module: Any, split: Split, meshes: Meshes) -> None:
     if split.dim is not None:
         module.register_forward_pre_hook(partial(_enter, split, meshes))
         module.register_forward_hook(partial(_leave, split, meshes))
-    if split.sums_gradients:
-        for parameter in module.parameters():
-            if parameter.requires_grad:
-                parameter.register_hook(partial(_summed, meshes.own))
 
 
 def _enter(split: Split, meshes: Meshes, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -82,13 +80,9 @@ def _leave(split: Split, meshes: Meshes, module: Any, inputs: tuple[Any, ...], o
     from torch.distributed.tensor import Replicate, Shard
 
     wanted = Shard(output.ndim - 1) if split.gives_part else Replicate()
-    return meshes.redistribute(output, wanted).to_local()
-
-
-def _summed(mesh: Any, gradient: Any) -> Any:
-    total = gradient.contiguous().clone()
-    need("torch.distributed").all_reduce(total, group=mesh.get_group())
-    return total
+    local = meshes.redistribute(output, wanted).to_local()
+    # autograd won't let the module change that view in place, as ReLU(inplace=True) does.
+    return local.clone() if local.requires_grad else local
 
 
 def keep_in_step(module: Any, mesh: Any, device: Any, barrier: Callable[[], None]) -> None:
@@ -104,14 +98,11 @@ def keep_in_step(module: Any, mesh: Any, device: Any, barrier: Callable[[], None
         module.generate = update_wrapper(wrapper, generate, ("__name__", "__doc__"), ())
 
 
-def talks_on_gpus(group: Any) -> bool:
-    backend = need("torch").distributed.get_backend(group)
-    return any(vendor.labels.collectives in backend for vendor in _vendors.VENDORS)
-
-
 def _generate(
     generate: Callable[..., Any], mesh: Any, device: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    # Ranks with other settings would stop at other tokens, and leave the rest waiting.
+    _inputs.require_same(_inputs.describe(generate, args, kwargs), mesh)
     _take_rank_0s_state(mesh.get_group(), device)
     return generate(*args, **kwargs)
 
@@ -139,6 +130,7 @@ def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
 
     All values are rank 0's. Under NCCL or XCCL the module moves to its GPU. Every rank takes
     rank 0's random state, now and at each `generate`, so that all sample the same tokens.
+    Calling the module is then collective too: ranks that pass different inputs get a ValueError.
 
     Args:
         module: The same torch module on every rank.
@@ -151,7 +143,8 @@ def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
         `module`, whose inputs and outputs are still plain tensors.
 
     Raises:
-        ValueError: The plan can't work, or the ranks' plans or parameters differ.
+        ValueError: The plan can't work, or the ranks' plans or parameters differ. The module is
+            unchanged.
         BindError: torch's process group can't be started.
         RankFailedError: Another rank failed.
 
@@ -165,13 +158,29 @@ def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
     with team.call("shard"):
         splits = _plan.resolve(module, plan, team.size)
         outline = [(n, t.shape, t.dtype, t.requires_grad, t.is_cpu) for n, t in _tensors(module)]
-        team.require_same(plan=_digest(splits), parameters=_digest(outline))
+        team.require_same(plan=digest(splits), parameters=digest(outline))
+        summed, is_given_a_part = _try_plan(team, module, splits)
         _warn_if_mostly_whole(module, splits, team.size)
         device = join(team, None).to_torch()
         is_a_group = comm is not None and not team.uses_mpi
         group = comm if is_a_group else need("torch.distributed").group.WORLD
-        _apply(team, group, module, splits, device)
+        meshes = _apply(team, group, module, splits, device)
+        guard(module, splits, summed, is_given_a_part, meshes)
     return module
+
+
+def _try_plan(team: Team, module: Any, splits: dict[str, Split]) -> tuple[list[str], bool]:
+    """Collective. The parameters whose gradients to sum, and whether the module takes a part."""
+    if team.size == 1:
+        return [], False
+    trial, summed, refusal = Trial(module, splits, Part(team.rank, team.size)), [], ""
+    try:
+        summed = trial.run()
+    except PlanError as error:
+        refusal = str(error)
+    if refusal := team.first_complaint(refusal):
+        raise ValueError(refusal)
+    return team.broadcast((summed, trial.is_given_a_part))
 
 
 def _warn_if_mostly_whole(module: Any, splits: dict[str, Split], ranks: int) -> None:
@@ -189,15 +198,13 @@ def _warn_if_mostly_whole(module: Any, splits: dict[str, Split], ranks: int) -> 
         )
 
 
-def _digest(value: object) -> str:
-    return blake2b(repr(value).encode(), digest_size=4).hexdigest()
-
-
 def _tensors(module: Any) -> list[tuple[str, Any]]:
     return [*module.named_parameters(), *module.named_buffers()]
 
 
-def _apply(team: Team, group: Any, module: Any, splits: dict[str, Split], own_device: Any) -> None:
+def _apply(
+    team: Team, group: Any, module: Any, splits: dict[str, Split], own_device: Any
+) -> Meshes:
     """Collective. Cut the weights, and hook the module so that it runs on them."""
     torch, mesh_of = need("torch"), need("torch.distributed.device_mesh").DeviceMesh.from_group
     on_cpu = all(tensor.is_cpu for _, tensor in _tensors(module))
@@ -209,11 +216,8 @@ def _apply(team: Team, group: Any, module: Any, splits: dict[str, Split], own_de
     _distribute(team, module, _dims_to_cut(module, splits), meshes, device)
     for name, split in splits.items():
         add_hooks(module.get_submodule(name), split, meshes)
-    for parameter in module.parameters():
-        # An embedding's gradient would otherwise stay whole on every rank.
-        if parameter.requires_grad and hasattr(parameter, "placements"):
-            parameter.register_hook(partial(meshes.redistribute, placement=parameter.placements[0]))
     keep_in_step(module, meshes.own, device, team.barrier)
+    return meshes
 
 
 def _dims_to_cut(module: Any, splits: dict[str, Split]) -> dict[int, int | None]:

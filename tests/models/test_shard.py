@@ -306,7 +306,7 @@ def test_every_rank_samples_the_same_text(cluster):
 @pytest.mark.slow
 def test_the_manuals_way_to_clip_step_save_and_reload(cluster, settings):
     page = (ROOT / "docs/sharding.md").read_text()
-    recipe = page.partition("### Using a sharded")[2].split("```")[1].removeprefix("python")
+    recipe = page.partition("## Using a sharded")[2].split("```")[1].removeprefix("python")
     code = f"""
     import torch.distributed.checkpoint
     def build(seed):

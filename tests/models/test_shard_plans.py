@@ -1,0 +1,207 @@
+"""A plan gives the unsharded outputs and gradients, or is refused with the module unchanged."""
+
+from collections import Counter
+
+import pytest
+
+START = """
+    import copy, warnings, torch
+    from torch import nn
+    from tests.models.sweep import differences, stir, verdict
+    warnings.simplefilter("ignore")
+"""
+BLOCKS = """
+    class Block(nn.Module):
+        '''Two layers with `between` them, which may use a whole parameter or two.'''
+
+        def __init__(self, between):
+            super().__init__()
+            self.norm, self.up, self.down = nn.LayerNorm(6), nn.Linear(6, 9), nn.Linear(9, 6)
+            self.scale, self.gate = nn.Parameter(torch.ones(1)), nn.Linear(6, 1)
+            self.between = between
+
+        def forward(self, x):
+            whole = x * self.gate(x) + self.scale if self.between.__name__ == "plain" else x
+            return whole + self.down(self.between(self, self.up(self.norm(x)), x))
+
+    def plain(block, part, x):
+        return part.relu_()
+
+    def block(between, *unused):
+        built = Block(between)
+        for name in unused:
+            delattr(built, name)
+        return built, PAIR
+
+    def around(*between, plan={}):
+        layers = nn.Linear(6, 9), *between, nn.Linear(9, 6), nn.LayerNorm(6)
+        return nn.Sequential(*layers), {"0": "colwise", str(1 + len(between)): "rowwise"} | plan
+
+    class Listed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.terms = nn.ParameterList([torch.ones(()), torch.ones(())])
+
+        def forward(self, x):
+            return (x * self.terms[0].exp()).sin() + self.terms[1]
+
+    class Fussy(nn.Module):
+        '''No guess at its arguments works.'''
+
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            assert len(x) == 5
+            return self.inner(x)
+
+    def fussy(module, plan):
+        return Fussy(module), {f"inner.{name}": style for name, style in plan.items()}
+
+    class Fussier(Block):
+        def forward(self, x):
+            assert len(x) == 5
+            return self.down(self.up(x) * self.scale)
+
+    def fussier(plan):
+        built = Fussier(plain)
+        del built.norm, built.gate
+        return built, PAIR | plan
+
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+            self.seen, self.count = [], 0
+
+        def forward(self, x):
+            self.calls += torch.rand(())
+            self.seen.append(x.shape)
+            self.count += 1
+            return x
+
+    PAIR = {"up": "colwise", "down": "rowwise"}
+    SUMMED = "replicated_with_grad_allreduce"
+    torch.manual_seed(0)
+    shared, counting = nn.PReLU(), Counting()
+    cases = {
+        "an activation's slope": around(nn.PReLU()),
+        "one that the plan replicates": around(nn.PReLU(), plan={"1": "replicate"}),
+        "a list of parameters": around(Listed()),
+        "the block's own": block(lambda b, part, x: part * b.scale, "gate"),
+        "one outside the pair": block(plain),
+        "one that the plan sums for no reason": (Block(plain), PAIR | {"norm": SUMMED}),
+        "a block that the plan sums": (Block(plain), PAIR | {"": SUMMED}),
+        "in a module that can't be tried": fussy(*around(nn.PReLU())),
+        "one that can't be tried, but is named": fussier({"": SUMMED}),
+        "one that can't be tried": fussier({}),
+        "one for training only": block(lambda b, p, x: p * b.scale if b.training else p, "gate"),
+        "one used on both": (nn.Sequential(*around(shared)[0], shared), around(shared)[1]),
+        "a whole gate": block(lambda b, part, x: part * b.gate(x), "scale"),
+        "a parameter for each feature": around(counting, nn.PReLU(9)),
+        "a norm": around(nn.LayerNorm(9)),
+        "a norm with no weights": around(nn.LayerNorm(9, elementwise_affine=False)),
+        "a softmax": around(nn.Softmax(-1)),
+        "a mean": block(lambda b, part, x: part - part.mean(-1, keepdim=True), "scale", "gate"),
+        "a borrowed weight": block(lambda b, part, x: part * b.up.weight.sum(), "scale", "gate"),
+        "a part for a whole layer": (around()[0], {"0": "colwise"}),
+        "a part for a colwise layer": (around()[0][:2], {"0": "colwise", "1": "colwise"}),
+        "a whole for a rowwise layer": (around()[0], {"1": "rowwise"}),
+        "nothing cut": (around()[0], {"2": SUMMED}),
+    }
+    inputs = torch.randn(5, 6)
+    verdicts = {name: verdict(stir(m), comm, plan, inputs) for name, (m, plan) in cases.items()}
+    with torch.inference_mode():
+        reference, plan = around(nn.PReLU())
+        model = rankmap.models.shard(copy.deepcopy(reference), comm, plan)
+        torch.testing.assert_close(model(inputs), reference(inputs))
+    report([verdicts, counting.seen])
+"""
+REFUSALS = {
+    "one that can't be tried": "scale is beside up, and no trial pass reached it",
+    "one for training only": "scale is beside up, and no trial pass reached it",
+    "one used on both": "uses 1.weight both whole and together with a rank's part",
+    "a whole gate": "uses the input both whole and together with a rank's part",
+    "a parameter for each feature": "A trial pass failed after 0, with RuntimeError",
+    "a norm": "A trial pass failed after 0, with RuntimeError",
+    "a norm with no weights": "A trial pass failed after 0, with RuntimeError",
+    "a softmax": "the input of 2 changed",
+    "a mean": "the input of down changed",
+    "a borrowed weight": "up.weight is used outside its own layer",
+    "a part for a whole layer": "A trial pass failed after 0, with RuntimeError",
+    "a part for a colwise layer": "has 1 take an input of shape (2, 3, 9)",
+    "a whole for a rowwise layer": "A trial pass failed at its start",
+    "nothing cut": "nothing would be sharded",
+}
+
+
+def test_code_between_two_layers_is_right_or_refused(cluster):
+    (verdicts, seen), other = cluster.job(2, START + BLOCKS)
+    assert other == [verdicts, seen]
+    unexpected = {}
+    for name, verdict in verdicts.items():
+        is_refused = verdict.startswith("refused") and REFUSALS.get(name, "?") in verdict
+        if not (is_refused if name in REFUSALS else verdict == "right"):
+            unexpected[name] = verdict
+    assert unexpected == {}
+    assert len(verdicts) == len(REFUSALS) + 9
+    assert seen == []
+
+
+def test_gradients_are_summed_after_unfreezing_and_in_copies(cluster):
+    code = """
+    from tests.models.families import tiny_model
+    from tests.models.sweep import TOKENS
+
+    def saved(model):
+        torch.save(model, f"{rank}.pt")
+        return torch.load(f"{rank}.pt", weights_only=False)
+
+    def reassigned(model):
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        model.lm_head.weight = model.model.embed_tokens.weight  # which that has untied
+        return model
+
+    def checkpointed(model):
+        model.gradient_checkpointing_enable()
+        return model
+
+    wrong = {}
+    for family in ("qwen3", "apertus"):
+        reference = stir(tiny_model(family, tie_word_embeddings=True))
+        model = rankmap.models.shard(copy.deepcopy(reference).requires_grad_(False), comm)
+        twins = {"copied while frozen": copy.deepcopy(model).requires_grad_()}
+        model(TOKENS)
+        wrong[f"{family}, unfrozen"] = differences(model.requires_grad_(), reference)
+        twins |= {"a second time": model, "copied": copy.deepcopy(model), "saved": saved(model)}
+        twins |= {way.__name__: way(copy.deepcopy(model)) for way in (reassigned, checkpointed)}
+        for name, twin in twins.items():
+            wrong[f"{family}, {name}"] = differences(twin, reference)
+            table = twin.model.embed_tokens.weight
+            if table.grad.placements != table.placements:
+                wrong[f"{family}, {name}"].append("the embedding's gradient is whole")
+    for family in ("param2moe", "sarvam_moe"):
+        reference = stir(tiny_model(family))
+        wrong[family] = differences(rankmap.models.shard(copy.deepcopy(reference), comm), reference)
+    report(wrong)
+    """
+    for wrong in cluster.job(2, START + code):
+        assert len(wrong) == 16
+        assert {name: names for name, names in wrong.items() if names} == {}
+
+
+@pytest.mark.slow
+def test_every_family_with_a_plan_is_right_or_refused(cluster):
+    code = """
+    from tests.models.families import planned_types, tiny_model
+    report({name: verdict(stir(tiny_model(name)).eval(), comm) for name in planned_types()})
+    """
+    verdicts, others = cluster.job(2, START + code, timeout=540)
+    assert verdicts == others
+    counts = Counter(verdict.partition(":")[0] for verdict in verdicts.values())
+    print(counts)
+    assert [each for each in verdicts.items() if each[1].startswith(("wrong", "crashed"))] == []
+    assert counts["right"] >= 113
+    refusals = [verdict for verdict in verdicts.values() if verdict != "right"]
+    assert all("transformers' own tensor parallelism" in refusal for refusal in refusals)
