@@ -14,7 +14,6 @@ from rankmap.models import _inputs, _plan
 from rankmap.models._guard import guard
 from rankmap.models._inputs import digest, talks_on_gpus
 from rankmap.models._plan import Split
-from rankmap.models._rehearsal import Part
 from rankmap.models._source import need
 from rankmap.models._trial import PlanError, Trial
 
@@ -170,15 +169,19 @@ def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
 
 
 def _try_plan(team: Team, module: Any, splits: dict[str, Split]) -> tuple[list[str], bool]:
-    """Collective. The parameters whose gradients to sum, and whether the module takes a part."""
+    """Collective. The parameters whose gradients to sum, and whether the module takes a part.
+
+    Only rank 0's findings count, since the others' values may be unset. They run the trial all the
+    same, or a `forward` that communicates would wait for them.
+    """
     if team.size == 1:
         return [], False
-    trial, summed, refusal = Trial(module, splits, Part(team.rank, team.size)), [], ""
+    trial, summed, refusal = Trial(module, splits, team.size), [], ""
     try:
         summed = trial.run()
     except PlanError as error:
         refusal = str(error)
-    if refusal := team.first_complaint(refusal):
+    if refusal := team.broadcast(refusal):
         raise ValueError(refusal)
     return team.broadcast((summed, trial.is_given_a_part))
 

@@ -1,21 +1,27 @@
 """Trying a plan on a module before anything is changed.
 
 Between a layer that gives a rank its part of the features and one that takes it, the module's own
-code runs on that part. Two rehearsals, one whole and one as this rank, show whether the code gives
-the same values there. Their graph shows which whole parameters work on the part: each rank then
-has only its term of their gradients.
+code runs on that part. Rehearsals as the first rank and the last, held against a whole one, show
+whether the code gives the same values there. Their graphs show which whole parameters work on the
+part: each rank then has only its term of their gradients.
 """
 
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rankmap._batching.oom import is_oom
 from rankmap._core.errors import describe_error
 from rankmap.models._plan import ELSEWHERE, Split, is_within
 from rankmap.models._rehearsal import WHOLE, Part, Rehearsal, leaves_behind, noise
 from rankmap.models._source import need
 
 _BATCH = 2, 3  # sequences and tokens
+# What code raises on arguments or shapes that it wasn't written for. Any other error is a fault.
+_MISMATCHES = (
+    *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError),
+    *(NameError, RuntimeError, TypeError, ValueError),
+)
 _WAY_OUT = f"Pass a plan that leaves those layers out, or gathers their outputs. {ELSEWHERE}"
 
 
@@ -24,8 +30,8 @@ class PlanError(ValueError):
 
 
 class Trial:
-    def __init__(self, module: Any, splits: Mapping[str, Split], part: Part) -> None:
-        self.module, self.splits, self.part = module, splits, part
+    def __init__(self, module: Any, splits: Mapping[str, Split], ranks: int) -> None:
+        self.module, self.splits, self.ranks = module, splits, ranks
         self.layers = {
             name: (module.get_submodule(name), split)
             for name, split in splits.items()
@@ -55,25 +61,32 @@ class Trial:
         for inputs in _guesses(block):
             try:
                 whole = Rehearsal(self.layers, WHOLE).run(block, _fresh(inputs, WHOLE))
-            except Exception:
+            except _MISMATCHES as error:
+                if is_oom(error):
+                    raise
                 continue
-            self._compare(name, block, inputs, whole)
+            for rank in (0, self.ranks - 1):
+                self._compare(name, block, inputs, whole, Part(rank, self.ranks))
             return
         for key, child in block.named_children():
             inner = f"{name}.{key}" if name else key
             if any(giver.startswith(f"{inner}.") for giver in self.givers):
                 self._try(inner, child)
 
-    def _compare(self, name: str, block: Any, inputs: list[Any], whole: Rehearsal) -> None:
+    def _compare(
+        self, name: str, block: Any, inputs: list[Any], whole: Rehearsal, part: Part
+    ) -> None:
         starts_with_a_taker = bool(whole.calls) and whole.calls[0].split.takes_part
         is_given_a_part = starts_with_a_taker and inputs[0].is_floating_point()
         if block is self.module:
             self.is_given_a_part = is_given_a_part
-        inputs = _fresh(inputs, self.part if is_given_a_part else WHOLE)
-        mine = Rehearsal(self.layers, self.part)
+        inputs = _fresh(inputs, part if is_given_a_part else WHOLE)
+        mine = Rehearsal(self.layers, part)
         try:
             mine.run(block, inputs)
-        except Exception as error:
+        except _MISMATCHES as error:
+            if is_oom(error):
+                raise
             where = f"after {mine.calls[-1].name}" if mine.calls else "at its start"
             raise PlanError(
                 f"{name or type(block).__name__} can't run on one rank's part of the features. A "
@@ -86,7 +99,7 @@ class Trial:
         if [call.name for call in whole.calls] != [call.name for call in mine.calls]:
             raise _mixes("the order of its layers")
         for theirs, call in zip(whole.calls, mine.calls, strict=True):
-            expected = self.part.of(theirs.input) if call.split.takes_part else theirs.input
+            expected = mine.part.of(theirs.input) if call.split.takes_part else theirs.input
             if call.input.shape != expected.shape:
                 raise PlanError(
                     f"The plan has {call.name} take an input of shape {tuple(expected.shape)}, but "
@@ -98,8 +111,8 @@ class Trial:
                 raise _mixes(f"the input of {call.name}")
         for expected, output in zip(whole.outputs, mine.outputs, strict=False):
             if output.shape != expected.shape:
-                expected = self.part.of(expected)
-            # An output of yet another shape is a part too, such as a cache of this rank's heads.
+                expected = mine.part.of(expected)
+            # An output of yet another shape is a part too, such as a cache of the rank's heads.
             if output.shape == expected.shape and not _is_close(output, expected):
                 raise _mixes("the output")
 

@@ -104,6 +104,9 @@ BLOCKS = """
         "a norm with no weights": around(nn.LayerNorm(9, elementwise_affine=False)),
         "a softmax": around(nn.Softmax(-1)),
         "a mean": block(lambda b, part, x: part - part.mean(-1, keepdim=True), "scale", "gate"),
+        "the first features": block(
+            lambda b, part, x: part * (torch.arange(part.shape[-1]) < 2), "scale", "gate"
+        ),
         "a borrowed weight": block(lambda b, part, x: part * b.up.weight.sum(), "scale", "gate"),
         "a part for a whole layer": (around()[0], {"0": "colwise"}),
         "a part for a colwise layer": (around()[0][:2], {"0": "colwise", "1": "colwise"}),
@@ -112,6 +115,25 @@ BLOCKS = """
     }
     inputs = torch.randn(5, 6)
     verdicts = {name: verdict(stir(m), comm, plan, inputs) for name, (m, plan) in cases.items()}
+
+    class Indexing(nn.PReLU):
+        def forward(self, x):
+            return super().forward(x) * self.weight[self.index]
+
+    reference, plan = around(Indexing())
+    reference[1].register_buffer("index", torch.tensor([0]))
+    unset = copy.deepcopy(reference)
+    if rank:
+        unset[1].index += 99
+    assert differences(rankmap.models.shard(unset, comm, plan), reference, inputs) == []
+
+    def run_out(*_):
+        if rank:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    reference[1].register_forward_hook(run_out)
+    error = failure(rankmap.models.shard, reference, comm, plan)
+    assert error.startswith(["RankFailedError", "OutOfMemoryError"][rank]), error
     with torch.inference_mode():
         reference, plan = around(nn.PReLU())
         model = rankmap.models.shard(copy.deepcopy(reference), comm, plan)
@@ -128,6 +150,7 @@ REFUSALS = {
     "a norm with no weights": "A trial pass failed after 0, with RuntimeError",
     "a softmax": "the input of 2 changed",
     "a mean": "the input of down changed",
+    "the first features": "the input of down changed",
     "a borrowed weight": "up.weight is used outside its own layer",
     "a part for a whole layer": "A trial pass failed after 0, with RuntimeError",
     "a part for a colwise layer": "has 1 take an input of shape (2, 3, 9)",
