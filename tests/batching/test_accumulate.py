@@ -2,9 +2,8 @@
 
 import copy
 import math
-import time
+import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -220,16 +219,20 @@ def test_two_steps_of_a_compiled_model_under_one_autocast():
 def test_threads_that_train_one_model_take_turns():
     model = nn.Linear(1, 1)
 
-    def loss_of(part):
-        time.sleep(0.02 * len(part))
-        return model(part).sum() if len(part) < 10 else run_out()
+    def step(loss_of):
+        AutoBatch().accumulate(loss_of, torch.ones(4, 1), module=model, reduction="sum")
 
-    def step(items):
-        AutoBatch().accumulate(loss_of, torch.ones(items, 1), module=model, reduction="sum")
+    def runs_out_after_the_others_step(part):
+        if len(part) == 4:
+            other.start()
+            other.join(0.5)
+            run_out()
+        return model(part).sum()
 
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(step, [4, 10]))
-    assert model.bias.grad == 14
+    other = threading.Thread(target=step, args=[lambda part: model(part).sum()])
+    step(runs_out_after_the_others_step)
+    other.join()
+    assert model.bias.grad == 8
 
 
 def test_a_large_buffer_that_a_failed_attempt_has_changed():
