@@ -230,9 +230,10 @@ def test_threads_that_train_one_model_take_turns():
         return model(part).sum()
 
     other = threading.Thread(target=step, args=[lambda part: model(part).sum()])
+    step(lambda part: model(part).sum())  # a first backward pass is slow
     step(runs_out_after_the_others_step)
     other.join()
-    assert model.bias.grad == 8
+    assert model.bias.grad == 12
 
 
 def test_a_large_buffer_that_a_failed_attempt_has_changed():
