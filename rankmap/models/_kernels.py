@@ -43,7 +43,10 @@ class Fused(TorchFunctionMode):
             mask = query.new_empty(mask.shape)
         output = query.new_empty((batch, tokens, heads, value.shape[-1]))
         if self._on_cpu:  # each row's log-sum-exp, and a tile of scores for each thread
-            tile = min(tokens // 3 + 1, 256) * (min(key.shape[-2], 512) + value.shape[-1])
+            rows, columns = min(tokens // 3 + 1, 256), min(key.shape[-2], 512)
+            tile = rows * (columns + value.shape[-1])
+            if query.element_size() == 2:  # the scores again, in the narrow type
+                tile += rows * columns // 2
             floats = batch * heads * tokens + torch.get_num_threads() * tile
             query.new_empty(floats, dtype=torch.float32)
         return output.transpose(1, 2)

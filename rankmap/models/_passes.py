@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from rankmap._core.errors import describe_error
+from rankmap.models import _experts
 from rankmap.models._footprint import Footprint, Needs, extrapolate
 from rankmap.models._size import Sized
 from rankmap.models._trace import LongLoopError, Trace
@@ -31,7 +32,7 @@ class Workload:
         self, sized: Sized, homes: Mapping[str, str], batch: int, own_limit: int | None
     ) -> None:
         self._module, self._dtype = sized.module, sized.dtype or sized.module.dtype
-        self._is_eager, self._homes = sized.is_eager, homes
+        self._kernels, self._homes = sized.kernels, homes
         self._batch, self._own_limit = batch, own_limit
         self._traceable = _LONGEST
         self._most_turns: int | None = _MOST_TURNS
@@ -40,7 +41,9 @@ class Workload:
     def needs(self, context: int, on_cpu: bool, in_one_pass: bool = False) -> Needs:
         """A batch of more than one is taken to be padded."""
         try:
-            return self._needs(context, on_cpu, in_one_pass)
+            # In inference mode, a trace would get whole functions, not the steps that allocate.
+            with torch.inference_mode(False):
+                return self._needs(context, on_cpu, in_one_pass)
         except Exception as error:  # a pass may need values, or inputs other than tokens
             raise ValueError(
                 f"{type(self._module).__name__} can't be run without its weights, so its cache is "
@@ -67,7 +70,9 @@ class Workload:
         is_padded, window, chunk = self._batch > 1, 0, 0
         if context > min(_SHORTEST_CHUNK, self._traceable):
             window = self._footprint(16, 0, is_padded, on_cpu).window  # any length shows it
-        if window and not in_one_pass and context > max(_SHORTEST_CHUNK, window):
+        # Only `generate` reads in chunks, and it gives an encoder the whole input.
+        can_chunk = self._module.can_generate() and not self._module.config.is_encoder_decoder
+        if window and can_chunk and not in_one_pass and context > max(_SHORTEST_CHUNK, window):
             # In one pass, a long prompt would undo all that a sliding window saves.
             chunk = max(_SHORTEST_CHUNK, window)
         if context <= self._traceable:
@@ -87,19 +92,21 @@ class Workload:
         module, config = self._module, copy.deepcopy(self._module.config)
         with suppress(AttributeError):
             del config.quantization_config
-        options = {"dtype": self._dtype, "experts_implementation": None}
-        options["attn_implementation"] = "eager" if self._is_eager else None
+        options = {"attn_implementation": None, "experts_implementation": None, **self._kernels}
         with torch.device("meta"):
-            return module._from_config(config, **options).eval()
+            return module._from_config(config, dtype=self._dtype, **options).eval()
 
     def _trace(self, context: int, chunk: int, is_padded: bool, on_cpu: bool) -> Footprint:
         """The pass that ends the context: over its last `chunk` tokens, or with 0 over all."""
         model, trace = self._twin, Trace(on_cpu, self._most_turns)
         read = partial(_read, model, self._batch, is_padded)
+        copies: list[int] = []
         with torch.no_grad(), warnings.catch_warnings(), ExitStack() as hooks:
             warnings.simplefilter("ignore")
             earlier, past = Trace(on_cpu, self._most_turns), {}
             _follow(model, [earlier, trace], hooks)
+            if not on_cpu and model.can_generate():
+                _experts.watch(model, self._batch, copies.append, hooks)
             if chunk:
                 past = earlier.run(partial(read, context - chunk, context - chunk, {}))
             caches = trace.run(partial(read, context, chunk or context, past))
@@ -122,7 +129,8 @@ class Workload:
             raise ValueError("its pass returns no cache")
         places = {place for maker, place in counted if maker is trace}
         levels = [(block.site, held) for block, held in trace.levels(without=places)]
-        return Footprint(cached, blocks, max(held for _, held in levels), dict(levels), window)
+        peak = max([*copies, *(held for _, held in levels)])
+        return Footprint(cached, blocks, peak, dict(levels), window)
 
     def _layer_of(self, module: str) -> str:
         while module and module not in self._homes:
@@ -155,7 +163,9 @@ def _read(
     options = {name: value for name, value in offered.items() if name in taken}
     output = model(input_ids=ids[:, -tokens:], **options, **past)
     if model.can_generate():
-        output.logits[:, -1].to(torch.float32, copy=True)  # to choose the next token from
+        # A token is chosen from a copy of the logits, which is made while the last one is held.
+        last = output.logits[:, -1]
+        last.new_empty((2, *last.shape), dtype=torch.float32)
     return {name: each for name, each in output.items() if type(each).__name__.endswith("Cache")}
 
 

@@ -4,6 +4,7 @@ import copy
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rankmap._core.errors import whole_number
@@ -23,7 +24,7 @@ class Sized(NamedTuple):
     is_estimate: bool
     is_quantised: bool
     remark: str = ""  # on where the figure of a quantised checkpoint came from
-    is_eager: bool = False  # its config asks for attention that isn't fused
+    kernels: Mapping[str, str] = {}  # those that its config asks for, and that take more memory
 
     @property
     def total(self) -> int:
@@ -68,10 +69,10 @@ def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized
     tensors: dict[str, _headers.Stored] = {}
     remark = ""
     if isinstance(model, need("torch").nn.Module):
-        module, is_eager = model, _is_eager(getattr(model, "config", None))
+        module, kernels = model, _costly_kernels(getattr(model, "config", None))
     else:
         name, config = _config_of(model, model_class)
-        is_eager = _is_eager(config)
+        kernels = _costly_kernels(config)
         text = config.get_text_config()
         settings = getattr(config, "quantization_config", None)
         settings = settings or getattr(text, "quantization_config", None)
@@ -93,13 +94,16 @@ def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized
         unconverted = getattr(module, "_keep_in_fp32_modules", None) or ()
         nbytes.update(_quantised.sizes(module, scheme, unconverted))
     is_estimate, is_quantised = scheme is not None, bool(scheme or tensors)
-    return Sized(module, nbytes, dtype, bits, is_estimate, is_quantised, remark, is_eager)
+    return Sized(module, nbytes, dtype, bits, is_estimate, is_quantised, remark, kernels)
 
 
-def _is_eager(config: Any) -> bool:
+def _costly_kernels(config: Any) -> dict[str, str]:
+    """As options for building the model."""
     if not hasattr(config, "get_text_config"):  # not one of transformers' models
-        return False
-    return bool(config.get_text_config()._attn_implementation == "eager")
+        return {}
+    text = config.get_text_config()
+    costly = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
+    return {option: name for option, name in costly.items() if getattr(text, f"_{option}") == name}
 
 
 def _dtype(dtype: Any) -> Any:
