@@ -1,14 +1,16 @@
-"""What a sharded module does once for each call: check the inputs, and hook the gradients.
+"""What a sharded module does at each call: check the inputs and random state, and hook gradients.
 
 A model that is saved whole names what is here, so it must keep its names and arguments.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
 from rankmap.models import _inputs
-from rankmap.models._plan import ELSEWHERE, Split, is_within
+from rankmap.models._plan import ELSEWHERE, Split, lineage
+from rankmap.models._random import state_digest, take_rank_0s_state
 from rankmap.models._source import need
 
 _SUMMED = "_rankmap_summed"  # a module's attribute: its own parameters whose gradients are summed
@@ -20,10 +22,12 @@ class Guard:
     A program may call the base model, an encoder or the embedding as well as the whole model.
     """
 
-    def __init__(self, meshes: Any) -> None:
-        self.meshes = meshes
+    def __init__(self, meshes: Any, device: Any) -> None:
+        self.meshes, self.device = meshes, device
         self.depth: int | None = None  # in the tree of modules, of the call that is under way
         self.history = ""  # that call's digest
+        self.random_state = ""  # the digest of the last one that the ranks were known to share
+        self.took_state: set[str] = set()  # the modules that have had to take rank 0's
 
     def enter(
         self, name: str, is_given_a_part: bool, module: Any, args: Any, kwargs: Mapping[str, Any]
@@ -37,13 +41,40 @@ class Guard:
         self, name: str, is_given_a_part: bool, module: Any, args: Any, kwargs: Mapping[str, Any]
     ) -> None:
         _hook_gradients(module, self.meshes)
-        # Gradient checkpointing calls each layer again in the backward pass, on checked inputs.
-        in_backward = need("torch")._C._current_graph_task_id() != -1
-        if self.meshes.own.size() > 1 and not is_given_a_part and not in_backward:
-            call = {"the module called": name or "the whole model"}
-            call["the mode"] = "train()" if module.training else "eval()"
+        if self.meshes.own.size() == 1:
+            return
+        self.random_state = state_digest(self.device)
+        if need("torch")._C._current_graph_task_id() != -1:
+            # Gradient checkpointing calls a module again in the backward pass, on checked inputs,
+            # but from the random state that this rank had before it took rank 0's.
+            if name in self.took_state:
+                self._take_state(name)
+            return
+        call = {"the module called": name or "the whole model"}
+        call["the mode"] = "train()" if module.training else "eval()"
+        if not is_given_a_part:
             call |= _inputs.describe(module.forward, args, kwargs)
-            self.history = _inputs.require_same(call, self.meshes.own)
+        if not _inputs.require_same(call, self.meshes.own, self.random_state):
+            self._take_state(name)
+        self.history = _inputs.digest(sorted(call.items()))
+
+    def end_uneven_parts(self, name: str, module: Any, args: Any) -> None:
+        """Ranks with parts of other widths draw other amounts, and would then drop other units."""
+        compiler = need("torch").compiler
+        if module.training or not compiler.is_compiling():
+            compiler.disable(self._rejoin)(name, module.in_features)
+
+    def _rejoin(self, name: str, features: int) -> None:
+        ranks = self.meshes.own.size()
+        # A rank with no features draws nothing, and so can't tell whether the others have.
+        one_has_none = math.ceil(features / ranks) * (ranks - 1) >= features
+        if one_has_none or state_digest(self.device) != self.random_state:
+            self._take_state(name)
+
+    def _take_state(self, name: str) -> None:
+        take_rank_0s_state(self.meshes.own.get_group(), self.device)
+        self.random_state = state_digest(self.device)
+        self.took_state.add(name)
 
     def leave(self, name: str, module: Any, args: Any, output: Any) -> None:
         if self.depth == _depth(name):
@@ -61,15 +92,23 @@ def guard(
     summed: Collection[str],
     is_given_a_part: bool,
     meshes: Any,
+    device: Any,
 ) -> None:
     """`summed` names the whole parameters that work on a rank's part of the features."""
-    shared, parameters = Guard(meshes), set(map(module.get_parameter, summed))
+    shared, parameters = Guard(meshes, device), set(map(module.get_parameter, summed))
+    cuts_within: dict[str, list[Split]] = {}
+    for name, split in splits.items():
+        if split.dim is not None:
+            for outer in lineage(name):
+                cuts_within.setdefault(outer, []).append(split)
+        layer = module.get_submodule(name)
+        if split.takes_part and layer.in_features % meshes.own.size():
+            layer.register_forward_pre_hook(partial(shared.end_uneven_parts, name))
     for name, inner in module.named_modules():
         own = inner.named_parameters(recurse=False)
         if keys := [key for key, parameter in own if parameter in parameters]:
             setattr(inner, _SUMMED, keys)
-        cut = [s for each, s in splits.items() if s.dim is not None and is_within(each, name)]
-        if cut:
+        if cut := cuts_within.get(name):
             only_takes = any(s.takes_part for s in cut) and not any(s.gives_part for s in cut)
             enter = partial(shared.enter, name, only_takes if name else is_given_a_part)
             inner.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)

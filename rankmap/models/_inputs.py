@@ -102,16 +102,19 @@ def mark_caches(output: Any, history: str) -> None:
             setattr(leaf, _HISTORY, history)
 
 
-def require_same(described: dict[str, str], mesh: Any) -> str:
-    """Collective. Return a digest of the call, or raise ValueError on every rank if they differ."""
+def require_same(described: dict[str, str], mesh: Any, random_state: str = "0") -> bool:
+    """Collective. Raise ValueError on every rank if their calls differ.
+
+    Returns whether they agree on the digest `random_state`, which goes in the same all-reduce.
+    """
     torch, group = need("torch"), mesh.get_group()
-    mine = digest(sorted(described.items()))
-    number = int(mine, 16)
+    call, state = int(digest(sorted(described.items())), 16), int(random_state, 16)
     device = mesh.device_type if talks_on_gpus(group) else "cpu"
-    extremes = torch.tensor([number, -number], device=device)
+    extremes = torch.tensor([[call, -call], [state, -state]], device=device)
     torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
-    if extremes.tolist() == [number, -number]:
-        return mine
+    is_same_call, is_same_state = (most == -least for most, least in extremes.tolist())
+    if is_same_call:
+        return bool(is_same_state)
     calls: list[Any] = [None] * mesh.size()
     torch.distributed.all_gather_object(calls, described, group)
     first = calls[0]

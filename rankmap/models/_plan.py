@@ -59,9 +59,12 @@ def resolve(module: Any, plan: Any, ranks: int) -> dict[str, Split]:
     return splits
 
 
-def is_within(name: str, outer: str) -> bool:
-    """Whether one module is the other or is inside it, by their names."""
-    return not outer or name == outer or name.startswith(f"{outer}.")
+def lineage(name: str) -> list[str]:
+    """The name of a module and of each one around it, from the inside out. The model's is ""."""
+    names = [name]
+    while names[-1]:
+        names.append(names[-1].rpartition(".")[0])
+    return names
 
 
 def _match(module: Any, plan: Any) -> dict[str, str]:

@@ -5,7 +5,9 @@ the code between those layers, needs no other rank, and costs little however lar
 """
 
 import copy
+import random
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -26,6 +28,7 @@ class Part(NamedTuple):
 
 
 WHOLE = Part(0, 1)
+_NESTING = 4  # how deep a module's attributes are copied; a list may hold itself
 
 
 class Call(NamedTuple):
@@ -48,17 +51,14 @@ class Rehearsal:
 
     def run(self, block: Any, inputs: list[Any]) -> "Rehearsal":
         """Call `block` in evaluation mode, and leave it and the random state as they were."""
+        from rankmap.models._sandbox import Sandbox
+
         torch = need("torch")
-        device = inputs[0].device
-        gpus = {} if device.type == "cpu" else {"device_type": device.type}
-        with (
-            _restored(block),
-            torch.random.fork_rng([device] if gpus else [], **gpus),
-            warnings.catch_warnings(),
-        ):
+        with _restored(block), _random_states_restored(inputs[0].device), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._prepare(block)
-            output = block(*inputs)
+            with Sandbox(block.parameters()):
+                output = block(*inputs)
         leaves = need("torch.utils._pytree").tree_leaves(output)
         self.outputs = list(filter(torch.is_tensor, leaves))
         return self
@@ -78,7 +78,9 @@ class Rehearsal:
 
     def _stand_in(self, name: str, layer: Any, split: Split, given: Any, *_: Any) -> Any:
         if hasattr(layer, "in_features"):
-            if self.part == WHOLE and given.shape[-1] != layer.in_features:
+            # Only a part's width matters, so a guessed image need not be of the model's size.
+            misfits = split.takes_part and given.shape[-1] != layer.in_features
+            if self.part == WHOLE and (misfits or not given.is_floating_point()):
                 raise ValueError(f"{name} takes {layer.in_features} features")
             shape = (*given.shape[:-1], layer.out_features)
         else:
@@ -114,23 +116,43 @@ def _restored(block: Any) -> Iterator[None]:
 
     The parameters' values are shared, so this costs little memory.
     """
-    torch = need("torch")
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.detach().clone()
-        return copy.copy(value) if isinstance(value, dict | list | set) else value
-
     before = {inner: dict(vars(inner)) for inner in block.modules()}
     try:
         for inner, attributes in before.items():
-            vars(inner).update({key: copied(value) for key, value in attributes.items()})
-            inner._buffers.update({key: copied(value) for key, value in inner._buffers.items()})
+            vars(inner).update(_copied(attributes, _NESTING))
         yield
     finally:
         for inner, attributes in before.items():
             vars(inner).clear()
             vars(inner).update(attributes)
+
+
+def _copied(value: Any, depth: int) -> Any:
+    """A copy of tensors and containers. Parameters, modules and other objects are shared."""
+    torch = need("torch")
+    if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
+        return value.detach().clone()
+    if not depth or not isinstance(value, dict | list | deque | set):
+        return value
+    twin: Any = copy.copy(value)
+    if not isinstance(value, set):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if (copied := _copied(item, depth - 1)) is not item:
+                twin[key] = copied
+    return twin
+
+
+@contextmanager
+def _random_states_restored(device: Any) -> Iterator[None]:
+    torch, numpy = need("torch"), need("numpy")
+    gpus = {} if device.type == "cpu" else {"device_type": device.type}
+    pythons, numpys = random.getstate(), numpy.random.get_state(legacy=False)
+    try:
+        with torch.random.fork_rng([device] if gpus else [], **gpus):
+            yield
+    finally:
+        random.setstate(pythons)
+        numpy.random.set_state(numpys)
 
 
 def leaves_behind(tensors: list[Any]) -> set[Any]:

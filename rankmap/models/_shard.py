@@ -14,6 +14,7 @@ from rankmap.models import _inputs, _plan
 from rankmap.models._guard import guard
 from rankmap.models._inputs import digest, talks_on_gpus
 from rankmap.models._plan import Split
+from rankmap.models._random import take_rank_0s_state
 from rankmap.models._source import need
 from rankmap.models._trial import PlanError, Trial
 
@@ -72,6 +73,10 @@ def _enter(split: Split, meshes: Meshes, module: Any, inputs: tuple[Any, ...]) -
         tensor = DTensor.from_local(local, meshes.own, [Replicate()])
         if split.dim == 1 and hasattr(module, "in_features"):
             tensor = meshes.redistribute(tensor, Shard(local.ndim - 1))
+        elif local.requires_grad:
+            # from_local would sum the ranks' gradients out of the graph, and a second derivative
+            # would miss this layer's terms.
+            tensor = meshes.redistribute(tensor, Replicate())
     return (tensor, *inputs[1:])
 
 
@@ -85,14 +90,12 @@ def _leave(split: Split, meshes: Meshes, module: Any, inputs: tuple[Any, ...], o
 
 
 def keep_in_step(module: Any, mesh: Any, device: Any, barrier: Callable[[], None]) -> None:
-    """Keep the ranks on one stream of random numbers.
+    """Give every rank rank 0's random state, now and at each `generate`.
 
-    They compute one model. Ranks that drew other tokens, or dropped other units, would each feed
-    the others' sums with a different input. A mesh can be pickled with the module, unlike a group.
+    A mesh can be pickled with the module, unlike a group.
     """
-    _take_rank_0s_state(mesh.get_group(), device, barrier)
+    take_rank_0s_state(mesh.get_group(), device, barrier)
     if callable(generate := getattr(module, "generate", None)):
-        # A program may have seeded its ranks apart since, or drawn on only one of them.
         wrapper = partial(_generate, generate, mesh, device)
         module.generate = update_wrapper(wrapper, generate, ("__name__", "__doc__"), ())
 
@@ -102,25 +105,8 @@ def _generate(
 ) -> Any:
     # Ranks with other settings would stop at other tokens, and leave the rest waiting.
     _inputs.require_same(_inputs.describe(generate, args, kwargs), mesh)
-    _take_rank_0s_state(mesh.get_group(), device)
+    take_rank_0s_state(mesh.get_group(), device)
     return generate(*args, **kwargs)
-
-
-def _take_rank_0s_state(group: Any, device: Any, barrier: Callable[[], None] | None = None) -> None:
-    torch = need("torch")
-    states = [torch.get_rng_state()]
-    if device.type != "cpu":
-        states.append(getattr(torch, device.type).get_rng_state(device))
-    joined = torch.cat(states)
-    if talks_on_gpus(group):
-        joined = joined.to(device)
-    if barrier:
-        barrier()  # a rank that has failed must not leave the others in torch's broadcast
-    torch.distributed.broadcast(joined, torch.distributed.get_global_rank(group, 0), group)
-    states = [part.clone() for part in joined.cpu().split(list(map(len, states)))]
-    torch.set_rng_state(states[0])
-    if device.type != "cpu":
-        getattr(torch, device.type).set_rng_state(states[1], device)
 
 
 @always_collective
@@ -128,7 +114,7 @@ def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
     """Apply a tensor-parallel plan to `module` in place, and return it. Collective.
 
     All values are rank 0's. Under NCCL or XCCL the module moves to its GPU. Every rank takes
-    rank 0's random state, now and at each `generate`, so that all sample the same tokens.
+    rank 0's random state, now and at each call, so that all drop and sample alike.
     Calling the module is then collective too: ranks that pass different inputs get a ValueError.
 
     Args:
@@ -163,8 +149,8 @@ def shard(module: _Module, comm: Comm, plan: Any = "auto") -> _Module:
         device = join(team, None).to_torch()
         is_a_group = comm is not None and not team.uses_mpi
         group = comm if is_a_group else need("torch.distributed").group.WORLD
-        meshes = _apply(team, group, module, splits, device)
-        guard(module, splits, summed, is_given_a_part, meshes)
+        meshes, device = _apply(team, group, module, splits, device)
+        guard(module, splits, summed, is_given_a_part, meshes, device)
     return module
 
 
@@ -207,8 +193,8 @@ def _tensors(module: Any) -> list[tuple[str, Any]]:
 
 def _apply(
     team: Team, group: Any, module: Any, splits: dict[str, Split], own_device: Any
-) -> Meshes:
-    """Collective. Cut the weights, and hook the module so that it runs on them."""
+) -> tuple[Meshes, Any]:
+    """Collective. Cut the weights, hook the module to run on them, and say where they are."""
     torch, mesh_of = need("torch"), need("torch.distributed.device_mesh").DeviceMesh.from_group
     on_cpu = all(tensor.is_cpu for _, tensor in _tensors(module))
     on_gpus = talks_on_gpus(group)
@@ -220,7 +206,7 @@ def _apply(
     for name, split in splits.items():
         add_hooks(module.get_submodule(name), split, meshes)
     keep_in_step(module, meshes.own, device, team.barrier)
-    return meshes
+    return meshes, device
 
 
 def _dims_to_cut(module: Any, splits: dict[str, Split]) -> dict[int, int | None]:

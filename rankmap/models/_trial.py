@@ -12,11 +12,12 @@ from typing import Any
 
 from rankmap._batching.oom import is_oom
 from rankmap._core.errors import describe_error
-from rankmap.models._plan import ELSEWHERE, Split, is_within
+from rankmap.models._plan import ELSEWHERE, Split, lineage
 from rankmap.models._rehearsal import WHOLE, Part, Rehearsal, leaves_behind, noise
 from rankmap.models._source import need
 
 _BATCH = 2, 3  # sequences and tokens
+_SIDES = {1: (128,), 2: (28, 32, 224), 3: (16,)}  # of an image, by its dimensions
 # What code raises on arguments or shapes that it wasn't written for. Any other error is a fault.
 _MISMATCHES = (
     *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError),
@@ -39,11 +40,21 @@ class Trial:
         }
         self.givers = [name for name, split in splits.items() if split.gives_part]
         self.takers = [name for name, split in splits.items() if split.takes_part]
+        self.pairs = self._pairs()
         self.names = {parameter: name for name, parameter in module.named_parameters()}
         self.cut = {each for layer, _ in self.layers.values() for each in layer.parameters()}
         self.on_part: set[Any] = set()  # parameters, as is the next
         self.on_whole: set[Any] = set()
         self.is_given_a_part = bool(self.takers and not self.givers)  # until a pass shows
+
+    def _pairs(self) -> dict[str, str]:
+        """The smallest modules that hold both a giver and a taker, each with its first giver."""
+        around_takers = {outer for taker in self.takers for outer in lineage(taker)}
+        pairs: dict[str, str] = {}
+        for giver in self.givers:
+            if around := [outer for outer in lineage(giver) if outer in around_takers]:
+                pairs.setdefault(around[0], giver)
+        return pairs
 
     def run(self) -> list[str]:
         """The whole parameters whose gradients must be summed. PlanError if the plan can't work."""
@@ -148,24 +159,17 @@ class Trial:
         if parameter in self.on_part or parameter in self.on_whole:
             return parameter in self.on_part
         owner = name.rpartition(".")[0]
-        entries = [each for each in self.splits if is_within(owner, each)]
-        if entries:
-            return self.splits[max(entries, key=len)].sums_gradients
-        if parameter.is_floating_point():
-            self._refuse_if_beside_a_part(name, owner)
+        for outer in lineage(owner):
+            if outer in self.splits:
+                return self.splits[outer].sums_gradients
+        beside = [self.pairs[outer] for outer in lineage(owner) if outer in self.pairs]
+        if beside and parameter.is_floating_point():
+            raise PlanError(
+                f"{name} is beside {beside[0]}, and no trial pass reached it, so it is unknown "
+                f"whether it works on a rank's part of the features.\nIf it does, give "
+                f"{owner!r} the style 'replicated_with_grad_allreduce'; if not, 'replicate'."
+            )
         return False
-
-    def _refuse_if_beside_a_part(self, name: str, owner: str) -> None:
-        for giver in self.givers:
-            block = giver
-            while block and not any(is_within(taker, block) for taker in self.takers):
-                block = block.rpartition(".")[0]
-            if self.takers and is_within(owner, block):
-                raise PlanError(
-                    f"{name} is beside {giver}, and no trial pass reached it, so it is unknown "
-                    f"whether it works on a rank's part of the features.\nIf it does, give "
-                    f"{owner!r} the style 'replicated_with_grad_allreduce'; if not, 'replicate'."
-                )
 
 
 def _mixes(what: str) -> PlanError:
@@ -183,7 +187,7 @@ def _misses_terms(what: str) -> PlanError:
 
 
 def _guesses(block: Any) -> Iterator[list[Any]]:
-    """Arguments that the module may take: tokens, or features as wide as one of its layers takes.
+    """Arguments that the module may take: tokens, features as wide as a layer takes, or images.
 
     Any further arguments that it needs are None, or the same again.
     """
@@ -200,6 +204,12 @@ def _guesses(block: Any) -> Iterator[list[Any]]:
         firsts.append(tokens.to(tables[0].weight.device))
     for width, weight in {layer.in_features: layer.weight for layer in linears}.items():
         firsts += [noise((*shape, width), weight, seed=0) for shape in (_BATCH, _BATCH[:1])]
+    kinds = torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d
+    if convolutions := [inner for inner in block.modules() if isinstance(inner, kinds)]:
+        layer = convolutions[0]
+        for side in _SIDES[len(layer.kernel_size)]:
+            shape = (_BATCH[0], layer.in_channels, *[side] * len(layer.kernel_size))
+            firsts.append(noise(shape, layer.weight, seed=0))
     for first in firsts:
         if "decoder_input_ids" in (names := [each.name for each in by_position]):
             yield [first, *[None] * (names.index("decoder_input_ids") - 1), first]

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 START = """
-    import copy, warnings, torch
+    import collections, copy, random, warnings, numpy, torch
     from torch import nn
     from tests.models.sweep import differences, stir, verdict
     warnings.simplefilter("ignore")
@@ -212,6 +212,72 @@ def test_gradients_are_summed_after_unfreezing_and_in_copies(cluster):
     for wrong in cluster.job(2, START + code):
         assert len(wrong) == 16
         assert {name: names for name, names in wrong.items() if names} == {}
+
+
+def test_the_trial_leaves_no_trace_and_refuses_no_sound_plan(cluster):
+    code = """
+    import time
+
+    class Between(nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
+        def forward(self, x):
+            return self.function(self, x)
+
+    def pair(between, *before):
+        plan = {str(len(before)): "colwise", str(len(before) + 2): "rowwise"}
+        return nn.Sequential(*before, nn.Linear(12, 6), between, nn.Linear(6, 3)), plan
+
+    def untidy(module, x):
+        module.log["widths"].append(x.shape[-1])
+        module.recent.append(random.random() + numpy.random.rand())
+        module.totals[0] += 1
+        module.scale.data.mul_(2)  # as RWKV rescales its weights
+        return x * module.scale
+
+    torch.manual_seed(0)
+    between, table = Between(untidy), nn.Embedding(128, 12, max_norm=1.0)
+    between.log, between.recent = {"widths": []}, collections.deque()
+    between.totals, between.scale = [torch.zeros(())], nn.Parameter(torch.ones(()))
+
+    def traces():
+        kept = between.log, between.recent, between.totals, between.scale, table.weight.tolist()
+        return [*map(repr, kept), random.getstate(), numpy.random.get_state()[1].tolist()]
+
+    before = traces()
+    model, plan = pair(between, table)
+    found = {"untidy": failure(rankmap.models.shard, model, comm, plan)}
+    found["traces"] = [place for place, each in enumerate(traces()) if each != before[place]]
+
+    noises = {"dropout": nn.functional.dropout, "noise": lambda x: x + torch.randn_like(x)}
+    for name, function in noises.items():
+        model, plan = pair(Between(lambda _, x: function(x)))
+        found[name] = failure(rankmap.models.shard, model, comm, plan)
+
+    images = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    for name, between in {"images": nn.PReLU(), "a softmax on images": nn.Softmax(-1)}.items():
+        torch.manual_seed(0)
+        model, plan = pair(between, nn.Conv2d(3, 3, 3), nn.Flatten())
+        found[name] = verdict(model, comm, plan, images).partition(" changed")[0]
+
+    def seconds(blocks):
+        model = Between(lambda module, x: module.blocks[0](x))
+        model.blocks = nn.ModuleList(pair(nn.ReLU())[0] for _ in range(blocks))
+        model.unused = nn.ModuleList(nn.LayerNorm(2) for _ in range(blocks))
+        start = time.process_time()
+        rankmap.models.shard(model, comm, {"blocks.*.0": "colwise", "blocks.*.2": "rowwise"})
+        return time.process_time() - start
+
+    report([found, seconds(300) / seconds(30)])
+    """
+    expected = dict.fromkeys(["untidy", "dropout", "noise"], "no error")
+    expected |= {"traces": [], "images": "right"}
+    expected["a softmax on images"] = "refused: In a trial pass, the input of 4"
+    for found, growth in cluster.job(2, START + code):
+        assert found == expected
+        assert growth < 50  # for ten times the layers
 
 
 @pytest.mark.slow

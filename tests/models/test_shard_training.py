@@ -1,0 +1,94 @@
+"""Training a sharded module: the ranks' random numbers, and second derivatives."""
+
+import pytest
+
+START = """
+    import copy, torch
+    from torch import nn
+    from torch.utils.checkpoint import checkpoint
+    from tests.models.sweep import whole
+
+    X = torch.randn(5, 6, generator=torch.Generator().manual_seed(1))
+"""
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_the_ranks_drop_the_same_whole_units(cluster, ranks):
+    code = """
+    class Model(nn.Module):
+        def __init__(self, width, run):
+            super().__init__()
+            self.up, self.down = nn.Linear(6, width), nn.Linear(width, 6)
+            self.drop, self.head, self.run = nn.Dropout(), nn.Linear(6, 2), run
+
+        def block(self, x):
+            return self.drop(self.down(self.drop(self.up(x)))).tanh()
+
+        def forward(self, x):
+            return self.head(self.run(self.block, x))
+
+    def called(function, x):
+        return function(x)
+
+    def redone(function, x):
+        return checkpoint(function, x, use_reentrant=False)
+
+    def step(width, seed, outer=called, inner=called, is_training=True):
+        torch.manual_seed(0)
+        plan = {"up": "colwise", "down": "rowwise"}
+        model = rankmap.models.shard(Model(width, inner), comm, plan)
+        model.train(is_training).drop.train()
+        torch.manual_seed(seed)
+        for _ in range(2):
+            outer(model, X).square().sum().backward()
+        return [whole(each.grad).tolist() for each in model.parameters()], torch.rand(2).tolist()
+
+    steps = {}
+    for width in (12, 13, 1):
+        steps[width] = expected = step(width, 0)
+        assert step(width, rank) == expected, f"{width} wide, seeded apart"
+        assert step(width, rank, outer=redone) == expected, f"{width} wide, all redone"
+        assert step(width, rank, inner=redone) == expected, f"{width} wide, a block redone"
+        assert step(width, rank, is_training=False) == expected, f"{width} wide, in eval()"
+
+    model = rankmap.models.shard(Model(13, called), comm, {"up": "colwise", "down": "rowwise"})
+    with torch.profiler.profile() as profile:
+        model.eval()(X)
+    report([steps, [event.name for event in profile.events() if "broadcast" in event.name]])
+    """
+    (steps, broadcasts), *others = cluster.job(ranks, START + code)
+    assert others == [[steps, broadcasts]] * (ranks - 1)
+    assert broadcasts == []
+
+
+def test_a_loss_on_gradients_gives_the_unsharded_gradients(cluster):
+    code = """
+    class Energy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.up, self.down = nn.Linear(6, 6), nn.Linear(6, 9), nn.Linear(9, 6)
+            self.slope = nn.PReLU()
+
+        def forward(self, x):
+            x = self.first(x)
+            return (x + self.down(self.slope(self.up(x)).tanh())).sin().sum()
+
+    def gradients(model, of_weights):
+        x = X.double().requires_grad_()
+        sources = [model.first.weight, model.slope.weight] if of_weights else [x]
+        forces = torch.autograd.grad(model(x), sources, create_graph=True)
+        loss = sum(force.square().sum() for force in forces)
+        return list(map(whole, torch.autograd.grad(loss, list(model.parameters()))))
+
+    errors = []
+    for styles in (("colwise", "rowwise"), ("colwise_gather_output", "rowwise_split_input")):
+        torch.manual_seed(0)
+        reference = Energy().double()
+        plan = dict(zip(("up", "down"), styles))
+        model = rankmap.models.shard(copy.deepcopy(reference), comm, plan)
+        for of_weights in (False, True):
+            pairs = zip(gradients(model, of_weights), gradients(reference, of_weights))
+            errors.append(max(float((a - b).norm() / b.norm()) for a, b in pairs))
+    report(errors)
+    """
+    assert cluster.job(2, START + code) == [pytest.approx([0] * 4, abs=1e-9)] * 2
