@@ -10,7 +10,7 @@ from rankmap._job.signals import always_collective
 from rankmap._job.team import Team
 from rankmap._job.teams import Comm
 from rankmap._placement.distributed import join, torch_team
-from rankmap.models import _inputs, _plan
+from rankmap.models import _inputs, _optimizers, _plan
 from rankmap.models._guard import guard
 from rankmap.models._inputs import digest, talks_on_gpus
 from rankmap.models._plan import Split
@@ -237,9 +237,9 @@ def _distribute(
     torch, owners = need("torch"), _owners(module)
     group = meshes.own.get_group()
     first = torch.distributed.get_global_rank(group, 0)
-    tensors = [tensor for _, tensor in _tensors(module)]
+    tensors = _tensors(module)
     while tensors:
-        tensor = tensors.pop()
+        name, tensor = tensors.pop()
         whole = tensor.detach().to(device).contiguous()
         team.barrier()  # a rank that has failed must not leave the others in torch's broadcast
         torch.distributed.broadcast(whole.reshape(-1).view(torch.uint8), first, group)
@@ -247,6 +247,7 @@ def _distribute(
             part = _part_of(whole, dims[id(tensor)], meshes, tensor.requires_grad)
             for inner, key in owners[id(tensor)]:
                 inner.register_parameter(key, part)
+            _optimizers.retire(name, tensor)
         else:
             tensor.data, tensor.grad = whole, None
 

@@ -1,4 +1,4 @@
-"""Training a sharded module: the ranks' random numbers, and second derivatives."""
+"""Training a sharded module: the ranks' random numbers, second derivatives and optimizers."""
 
 import pytest
 
@@ -92,3 +92,25 @@ def test_a_loss_on_gradients_gives_the_unsharded_gradients(cluster):
     report(errors)
     """
     assert cluster.job(2, START + code) == [pytest.approx([0] * 4, abs=1e-9)] * 2
+
+
+def test_an_optimizer_from_before_shard_is_refused_before_it_steps(cluster):
+    code = """
+    def built(is_frozen):
+        model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6), nn.LayerNorm(6))
+        model[:2].requires_grad_(not is_frozen)
+        early = torch.optim.SGD(model.parameters(), 0.1)
+        model(X).sin().sum().backward()
+        rankmap.models.shard(model, comm, {"0": "colwise", "1": "rowwise"})
+        model(X).sin().sum().backward()
+        return model, early
+
+    model, early = built(is_frozen=False)
+    errors = [failure(early.step)]
+    assert model[2].weight.tolist() == [1] * 6
+    errors.append(failure(torch.optim.SGD(model.parameters(), 0.1).step))
+    report([*errors, failure(built(is_frozen=True)[1].step)])
+    """
+    for early, late, of_whole_weights in cluster.job(2, START + code):
+        assert early.startswith("ValueError: This SGD was made before shard, which replaced 0.w")
+        assert late == of_whole_weights == "no error"
