@@ -175,6 +175,7 @@ def test_a_pure_rule_imports_nothing_that_does_io(name):
 
 def test_only_an_extra_or_a_heavy_library_is_imported_inside_a_function():
     heavy = "torch mpi4py psutil tqdm rankmap.models._passes rankmap._pytest_plugin.run"
+    heavy += " rankmap.models._sandbox"  # torch
     heavy += " rankmap._cli.check_report"  # rich
     heavy += " rankmap._node.loading"  # xml
     heavy += " rankmap._job.mpi rankmap._job.store"  # for mpi4py and for torch
