@@ -66,7 +66,7 @@ class Rehearsal:
     def _prepare(self, block: Any) -> None:
         torch, inside = need("torch"), set(block.modules())
         for inner in inside:
-            inner.training = False
+            inner.training = _is_tried_in_training_mode(inner)
             # Frozen parameters are followed too, since they may be unfrozen later.
             for key, parameter in list(inner._parameters.items()):
                 if parameter is not None and _has_gradients(parameter):
@@ -92,6 +92,13 @@ class Rehearsal:
             output = self.part.of(output).contiguous()
         self.calls.append(Call(name, split, given.clone(), output.requires_grad_()))
         return output.clone()  # the module may change it in place, which a leaf refuses
+
+
+def _is_tried_in_training_mode(layer: Any) -> bool:
+    """Whether it works across the features only then, in its statistics or its draws."""
+    nn = need("torch").nn
+    kinds = nn.modules.batchnorm._NormBase, nn.RReLU
+    return isinstance(layer, kinds) and not isinstance(layer, nn.SyncBatchNorm)  # that would talk
 
 
 def noise(shape: tuple[int, ...], like: Any, seed: int) -> Any:

@@ -216,7 +216,7 @@ def test_gradients_are_summed_after_unfreezing_and_in_copies(cluster):
 
 def test_the_trial_leaves_no_trace_and_refuses_no_sound_plan(cluster):
     code = """
-    import time
+    import cProfile, pstats
 
     class Between(nn.Module):
         def __init__(self, function):
@@ -262,22 +262,34 @@ def test_the_trial_leaves_no_trace_and_refuses_no_sound_plan(cluster):
         model, plan = pair(between, nn.Conv2d(3, 3, 3), nn.Flatten())
         found[name] = verdict(model, comm, plan, images).partition(" changed")[0]
 
-    def seconds(blocks):
+    # These work across the features only in training mode. RReLU draws for the negative ones.
+    for name, between in {"batch norm": nn.BatchNorm1d(3), "rrelu": nn.RReLU()}.items():
+        model, plan = pair(between)
+        said = failure(rankmap.models.shard, model.eval(), comm, plan)
+        found[name] = said.partition(" changed")[0]
+    model, plan = pair(nn.ReLU(), nn.Linear(12, 12), nn.BatchNorm1d(12), nn.RReLU())
+    found["both before the cut"] = failure(rankmap.models.shard, model, comm, plan)
+
+    def calls(blocks):
         model = Between(lambda module, x: module.blocks[0](x))
         model.blocks = nn.ModuleList(pair(nn.ReLU())[0] for _ in range(blocks))
         model.unused = nn.ModuleList(nn.LayerNorm(2) for _ in range(blocks))
-        start = time.process_time()
-        rankmap.models.shard(model, comm, {"blocks.*.0": "colwise", "blocks.*.2": "rowwise"})
-        return time.process_time() - start
+        with cProfile.Profile() as profile:
+            rankmap.models.shard(model, comm, {"blocks.*.0": "colwise", "blocks.*.2": "rowwise"})
+        stats = pstats.Stats(profile).stats
+        return sum(count for (file, _, _), (count, *_) in stats.items() if "/models/" in file)
 
-    report([found, seconds(300) / seconds(30)])
+    report([found, calls(100) / calls(10)])
     """
-    expected = dict.fromkeys(["untidy", "dropout", "noise"], "no error")
+    expected = dict.fromkeys(["untidy", "dropout", "noise", "both before the cut"], "no error")
+    expected |= dict.fromkeys(
+        ["batch norm", "rrelu"], "ValueError: In a trial pass, the input of 2"
+    )
     expected |= {"traces": [], "images": "right"}
     expected["a softmax on images"] = "refused: In a trial pass, the input of 4"
     for found, growth in cluster.job(2, START + code):
         assert found == expected
-        assert growth < 50  # for ten times the layers
+        assert growth < 15  # for ten times the layers
 
 
 @pytest.mark.slow
