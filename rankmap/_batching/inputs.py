@@ -55,17 +55,19 @@ class Arrays:
             cost = length * each
         return Slice(start, length, cost, start + length < self.total or cost >= size)
 
-    def arguments(self, part: Slice) -> list[Any]:
+    def _places(self, part: Slice) -> slice | list[int]:
         span = slice(part.start, part.start + part.length)
-        places = self.order[span] if self.order else span
+        return self.order[span] if self.order else span
+
+    def arguments(self, part: Slice) -> list[Any]:
+        places = self._places(part)
         return [cut(array, places) for array in self._arrays]
 
     def tensors(self, part: Slice) -> list[Any]:
         """Those of the user's that the function could change in place."""
         if not self._lists:
             return self._tensors
-        span = slice(part.start, part.start + part.length)
-        places = self.order[span] if self.order else span
+        places = self._places(part)
         return self._tensors + _tensors(item for each in self._lists for item in cut(each, places))
 
     def is_all(self, part: Slice) -> bool:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from rankmap._batching.gradients import find_leaves
 from rankmap.models._plan import Split
 from rankmap.models._source import need
 
@@ -165,12 +166,5 @@ def _random_states_restored(device: Any) -> Iterator[None]:
 def leaves_behind(tensors: list[Any]) -> set[Any]:
     """The leaves that a backward pass from these tensors would give gradients to."""
     leaves = {tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad}
-    nodes, seen = [tensor.grad_fn for tensor in tensors], set()
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                leaves.add(node.variable)
+    find_leaves(tensors, leaves.update)
     return leaves
