@@ -27,7 +27,8 @@ from tests.driver.nodes import GPU
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 LEVEL_ZERO = ROOT / ".venv-level-zero/lib"
-TIMEOUT = 240
+# It is there to end a hang. The longest jobs take 100 s on idle cores, and 300 s on busy ones.
+TIMEOUT = 540
 NODES = [f"127.0.0.{number}" for number in range(1, 5)]
 
 # A rank's subprocess inherits its launcher's variables, and MPI_Init there aborts or hangs.
