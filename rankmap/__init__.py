@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 from rankmap._core import old_pickles as _old_pickles
 from rankmap._core.errors import (
     BindError,
+    CannotPredictError,
     DoesNotFitError,
     LauncherError,
     MemoryQueryError,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from rankmap._placement.bind import bind
     from rankmap._placement.device import Device, own_devices, physical_device, visible_devices
     from rankmap._placement.distributed import init_torch_distributed
+    from rankmap._sizing.measure import measure
     from rankmap._watch.watch import watch
 
 _old_pickles.register()
@@ -47,6 +49,7 @@ __all__ = [
     "AutoBatch",
     "BindError",
     "Budget",
+    "CannotPredictError",
     "Device",
     "DoesNotFitError",
     "LauncherError",
@@ -59,6 +62,7 @@ __all__ = [
     "init_torch_distributed",
     "is_oom",
     "max_batch_size",
+    "measure",
     "memory",
     "nbytes_avail_mapper",
     "own_devices",
@@ -78,6 +82,7 @@ _LAZY = {
     "init_torch_distributed": "_placement.distributed",
     "is_oom": "_batching.oom",
     "max_batch_size": "_batching.search",
+    "measure": "_sizing.measure",
     "memory": "_budgets.budget",
     "nbytes_avail_mapper": "_budgets.budget",
     "own_devices": "_placement.device",

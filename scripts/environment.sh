@@ -33,6 +33,6 @@ test_environment() {
         echo "The stand-in driver must be compiled, and ${CC:-cc} isn't installed. Install gcc." >&2
         exit 1
     fi
-    environment .venv --editable ".[mpich,models,plot]" --requirement tests/requirements.txt
+    environment .venv --editable ".[mpich,measure,models,plot]" --requirement tests/requirements.txt
     level_zero
 }

@@ -26,6 +26,7 @@ PUBLIC = {
         "bind": "(comm=None, *, device=None, policy='cyclic', isolate=False, limit_memory=False, "
         "pin_cpus=False, require_gpu=False, gpus=1, need=None, wait=0)",
         "split": "(count, nbytes_each, comm=None)",
+        "measure": "(step, sizes, comm=None)",
         "watch": "(comm=None, *, log=None)",
         "own_devices": "(comm=None)",
         "init_torch_distributed": "(comm=None, *, backend=None)",
@@ -42,6 +43,7 @@ PUBLIC = {
         "LauncherError": "",
         "BindError": "",
         "DoesNotFitError": "",
+        "CannotPredictError": "",
         "RankFailedError": "",
     },
     "rankmap.testing": {"simulate": "(machine, *, mask=None, used=0)"},
@@ -69,6 +71,7 @@ LAYERS = [
     "_placement",
     "_budgets",
     "_batching",
+    "_sizing",
     "_watch",
     "models",
     "testing devito __init__",
@@ -80,6 +83,7 @@ PURE = """
     _core/errors _core/fields _core/records
     _node/schedulers _node/slurm _job/launcher_table _job/launchers _job/nodes _job/refusals
     _memory/entries _memory/ledger _memory/levels _memory/shares
+    _frameworks/pools _sizing/bounds _sizing/dimensions _sizing/fitting _sizing/laws
     _placement/dealing _placement/freest _placement/nearness
     _placement/plan _placement/policies _placement/requests _placement/whole_node
     _cli/findings _cli/granted _cli/reports models/_footprint models/_packing
@@ -165,8 +169,8 @@ def imports_of(tree):
 
 @pytest.mark.parametrize("name", PURE.split())
 def test_a_pure_rule_imports_nothing_that_does_io(name):
-    allowed = "collections dataclasses functools itertools json math numbers operator re typing"
-    allowed += " importlib.import_module os.PathLike os.fsdecode"
+    allowed = "bisect collections dataclasses fractions functools itertools json math numbers"
+    allowed += " operator re typing importlib.import_module os.PathLike os.fsdecode"
     allowed += " rankmap._core.text rankmap._vendors.taken "
     allowed += " ".join(f"rankmap.{each.replace('/', '.')}" for each in PURE.split())
     starts = tuple(f"{each}." for each in allowed.split())
@@ -180,7 +184,7 @@ def test_only_an_extra_or_a_heavy_library_is_imported_inside_a_function():
     heavy += " rankmap._node.loading"  # xml
     heavy += " rankmap._job.mpi rankmap._job.store"  # for mpi4py and for torch
     heavy += " rankmap._job.node_team"  # multiprocessing's connections
-    heavy += " rankmap._cli.drawing rankmap._cli.report_plot"  # matplotlib
+    heavy += " rankmap._cli.drawing rankmap._cli.report_plot rankmap._sizing.plot"  # matplotlib
     functions = (n for t in SOURCE.values() for n in ast.walk(t) if isinstance(n, ast.FunctionDef))
     names = {name for function in functions for name, _ in imports_of(function)}
     assert [name for name in names if not name.startswith(tuple(heavy.split()))] == []
@@ -250,12 +254,12 @@ def checkout(tmp_path):
 def test_it_installs_and_runs_outside_the_checkout(cluster, checkout, tmp_path, source):
     if source == "wheel":
         succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, checkout)
-        requirement = f"{next(tmp_path.glob('rankmap-*.whl'))}[mpich,pytest]"
+        requirement = f"{next(tmp_path.glob('rankmap-*.whl'))}[measure,mpich,pytest]"
     else:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for step in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
             succeed("git", *step, cwd=checkout)
-        requirement = f"rankmap[mpich,pytest] @ git+file://localhost{checkout}"
+        requirement = f"rankmap[measure,mpich,pytest] @ git+file://localhost{checkout}"
     programs = tmp_path / "venv/bin"
     succeed(sys.executable, "-m", "venv", programs.parent)
     succeed(programs / "pip", "install", requirement, "numpy")

@@ -1,19 +1,16 @@
 """A picture of one node: its cores, GPUs and ports, coloured by rank."""
 
-import io
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from rankmap._cli.reports import RankReport
-from rankmap._core import files
+from rankmap._core.pictures import save
 from rankmap._core.records import Core, Gpu, Site, Topology
 from rankmap._core.text import count, plain, ranges
 
@@ -176,15 +173,3 @@ def _draw_box(canvas: _Canvas, box: _Box, x: float, y: float) -> None:
         users = count(len(box.ranks), "rank")
     canvas.text(x + width / 2, y + 1.2, users if box.ranks else "idle", 7)
     canvas.tops[id(box)] = x + width / 2, y
-
-
-def save(figure: Figure, path: str) -> None:
-    picture, kind = io.BytesIO(), path[-3:].lower()
-    # Text stays text, and the same plan gives the same file.
-    settings: Any = {"svg.fonttype": "none", "svg.hashsalt": "rankmap"}
-    with matplotlib.rc_context(settings), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")
-        metadata = {"Date": None, "Creator": None} if kind == "svg" else None
-        dots = min(130, 16_000 / max(figure.get_size_inches()))
-        figure.savefig(picture, format=kind, dpi=dots, metadata=metadata, facecolor="white")
-    files.write_whole(path, picture.getvalue())

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 from matplotlib.figure import Figure
 
-from rankmap._cli.drawing import save
+from rankmap._core.pictures import save
 from rankmap._core.text import count, numbered, plain
 from rankmap._watch.blame import first_to_stop
 from rankmap._watch.summary import TIERS, Rank, title

@@ -63,6 +63,11 @@ class DoesNotFitError(RankmapError):
 
 
 @public
+class CannotPredictError(RankmapError):
+    """What was seen of a step doesn't tell how much memory it will need."""
+
+
+@public
 class RankFailedError(RankmapError):
     """Another rank failed in a collective call. That rank raises its own error."""
 

@@ -15,9 +15,38 @@ from rankmap import _vendors
 from rankmap._core.records import Gpu
 from rankmap._core.text import size
 from rankmap._frameworks.base import ArrayLibrary, Cap, Framework, Limit, Usage
+from rankmap._frameworks.pools import LARGEST, Pieces, Pool, Rules, Taken
+from rankmap._frameworks.traces import (
+    MOST_BLOCKS,
+    Block,
+    Held,
+    Line,
+    Recorder,
+    Site,
+    Trace,
+    too_many,
+)
 from rankmap._node.machine import Machine
 
-__all__ = ["ArrayLibrary", "Framework", "Limit", "Usage"]
+__all__ = [
+    "LARGEST",
+    "MOST_BLOCKS",
+    "ArrayLibrary",
+    "Block",
+    "Framework",
+    "Held",
+    "Limit",
+    "Line",
+    "Pieces",
+    "Pool",
+    "Recorder",
+    "Rules",
+    "Site",
+    "Taken",
+    "Trace",
+    "Usage",
+    "too_many",
+]
 
 # Each has a file of its name here, with an `Adapter`.
 FRAMEWORKS = ["torch", "cupy", "jax"]
@@ -92,6 +121,13 @@ def current_ordinal() -> int:
             if ordinal:
                 return ordinal
     return 0
+
+
+def recorders(ordinal: int) -> dict[str, Recorder]:
+    """One for each framework that may have allocated on a GPU, by its name."""
+    started = (each for each in _vendors.VENDORS if each.has_started() and each.may_be_open())
+    frameworks = (each for vendor in started for each in built_for(vendor.kind))
+    return {each.name: recorder for each in frameworks if (recorder := each.recorder(ordinal))}
 
 
 def own_room(machine: Machine, gpu: Gpu, total: int) -> int:

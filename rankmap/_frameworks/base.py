@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from rankmap import _vendors
 from rankmap._core.errors import BindError
 from rankmap._core.text import setting
+from rankmap._frameworks.traces import Recorder, Unrecorded
 
 
 class Limit(NamedTuple):
@@ -230,6 +231,22 @@ class Framework(ArrayLibrary):
     def allocate(self, ordinal: int, nbytes: int) -> object | None:
         """Return a block that holds the bytes until it is dropped, or None if it can't."""
         return None
+
+    def recorder(self, ordinal: int) -> Recorder | None:
+        """For one trial of `measure`. None if the library hasn't started on a GPU."""
+        return Unrecorded(
+            lambda: self.activity(ordinal),
+            f"step allocates in {self.name}'s pool, which doesn't tell its allocations, and which "
+            "the driver sees only as a whole.\nUse max_batch_size, which tries real sizes.",
+        )
+
+    def activity(self, ordinal: int) -> object:
+        """Figures that change when the pool is used."""
+        return self.usage(ordinal)
+
+    def compiles_again(self) -> bool:
+        """Whether code that it has compiled for one size is compiled once more, for all sizes."""
+        return False
 
     def empty_cache(self) -> None:
         """Give back what the pools hold unused, without opening a device."""

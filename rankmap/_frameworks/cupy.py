@@ -6,8 +6,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from rankmap import _vendors
+from rankmap._core.errors import CannotPredictError
 from rankmap._core.text import plain
 from rankmap._frameworks.base import Cap, Framework, Limit, Usage, number_in
+from rankmap._frameworks.hooks import CupyRecorder
+from rankmap._frameworks.traces import Recorder
 
 _CAP = "CUPY_GPU_MEMORY_LIMIT"
 
@@ -118,13 +121,26 @@ class Adapter(Framework):
 
         return lambda: self._on(ordinal, lift, capped)
 
-    def why_it_has_no_cap(self) -> str:
+    def _allocators_name(self) -> str:
         allocator = self._module.cuda.get_allocator()
-        name = plain(getattr(allocator, "__qualname__", type(allocator).__name__))
+        return plain(getattr(allocator, "__qualname__", type(allocator).__name__))
+
+    def why_it_has_no_cap(self) -> str:
         return (
-            f"its allocator is {name}, and only a cupy.cuda.MemoryPool has a limit.\nUse such a "
-            "pool, or leave limit_memory out and give that allocator the rank's budget"
+            f"its allocator is {self._allocators_name()}, and only a cupy.cuda.MemoryPool has a "
+            "limit.\nUse such a pool, or leave limit_memory out and give that allocator the rank's "
+            "budget"
         )
+
+    def recorder(self, ordinal: int) -> Recorder | None:
+        if not self._is_active():
+            return None
+        if not (pool := self._pool()):
+            raise CannotPredictError(
+                f"CuPy's allocator is {self._allocators_name()}, and only a cupy.cuda.MemoryPool "
+                "tells its allocations.\nMeasure with such a pool, or use max_batch_size."
+            )
+        return CupyRecorder(self._module, pool.total_bytes)
 
     def has_lost_its_cap(self, ordinal: int) -> bool:
         return self.usage(ordinal).under_cap is None

@@ -263,9 +263,13 @@ class Adapter(Framework):
     def own_room(self, ordinal: int, total: int) -> int:
         return self.cached(ordinal)
 
-    def usage(self, ordinal: int) -> Usage:
+    def activity(self, ordinal: int) -> dict[str, int]:
+        """They include a count of its allocations."""
         device = self.gpus(self.kind()).get(ordinal) if self._has_started() else None
-        stats = (device.memory_stats() if device else None) or {}
+        return (device.memory_stats() if device else None) or {}
+
+    def usage(self, ordinal: int) -> Usage:
+        stats = self.activity(ordinal)
         spent, limit = stats.get("bytes_in_use", 0), stats.get("bytes_limit")
         held = max(spent, stats.get("pool_bytes", 0))
         peak = stats.get("peak_pool_bytes") or stats.get("peak_bytes_in_use")

@@ -2,12 +2,13 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rankmap import _vendors
 from rankmap._core import files
-from rankmap._core.errors import BindError
+from rankmap._core.errors import BindError, CannotPredictError
 from rankmap._core.text import setting
 from rankmap._frameworks.base import (
     Cap,
@@ -20,6 +21,8 @@ from rankmap._frameworks.base import (
     packages_named,
     unless_slivers,
 )
+from rankmap._frameworks.hooks import TorchRecorder
+from rankmap._frameworks.traces import Recorder
 
 _KEY = "per_process_memory_fraction"
 _ENTRY = re.compile(rf"{_KEY}\s*:\s*([^,]*)")
@@ -173,6 +176,25 @@ class Adapter(Framework):
         most = 1 << 31 if self.kind() == "xpu" else max(1, nbytes)
         sizes = (min(most, nbytes - start) for start in range(0, nbytes, most))
         return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+
+    def recorder(self, ordinal: int) -> Recorder | None:
+        if not self._gpus.is_initialized():
+            return None
+        obstacle = ""
+        if not hasattr(self._gpus.memory, "_record_memory_history"):
+            obstacle = "this build keeps none.\nUpgrade torch"
+        elif self.kind() != "xpu":
+            if (backend := self._gpus.get_allocator_backend()) != "native":
+                obstacle = f"its {backend} allocator keeps none.\nMeasure with torch's own"
+            elif self._module._C._cuda_isHistoryEnabled():
+                obstacle = "the program is recording it already.\nStart that after measure"
+        if obstacle:
+            raise CannotPredictError(f"measure needs torch's memory history, and {obstacle}.")
+        return TorchRecorder(self._gpus, ordinal)
+
+    def compiles_again(self) -> bool:
+        counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+        return bool(counters.get("frames"))
 
     def empty_cache(self) -> None:
         for backend in (self._module.cuda, self._module.xpu):

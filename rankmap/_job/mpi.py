@@ -1,11 +1,13 @@
 """The vote over an mpi4py communicator. Importing `mpi4py.MPI` here would start MPI."""
 
+import atexit
 import sys
 import threading
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from rankmap._core.errors import LauncherError, RankFailedError
@@ -31,6 +33,7 @@ class MpiTransport(Transport):
         self._all: Any = None
         self._node: Any = None
         self._has_met = self._is_stuck = False
+        self._abandoned: list[Any] = []  # the requests of the step that this rank gave up
         inside = len(self._world_ranks(comm))
         self.within_world = inside == self.size
         self.spans_world = inside == self._mpi.COMM_WORLD.Get_size()
@@ -118,7 +121,7 @@ class MpiTransport(Transport):
         try:
             wait(partial(self._mpi.Request.Testall, requests))
         except BaseException:
-            self._is_stuck = True
+            self._is_stuck, self._abandoned = True, requests
             self._unfinished.append((requests, buffers))
             raise
 
@@ -160,6 +163,15 @@ class MpiTransport(Transport):
             me = array("q", [self.rank])
             request = self._comm.Iallreduce(self._mpi.IN_PLACE, me, self._mpi.MIN)
             self._unfinished.append((request, me))
+
+    def end_with_this_process(self) -> None:
+        """MPI_Finalize would wait for ranks that are waiting for this one."""
+
+        def abort_if_they_are_stuck() -> None:
+            if is_running(self._mpi) and not self._mpi.Request.Testall(self._abandoned):
+                import_module("mpi4py.run").set_abort_status(1)
+
+        atexit.register(abort_if_they_are_stuck)
 
     def who_left(self) -> str:
         if self._all is None or not self._all.Iprobe():

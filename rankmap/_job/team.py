@@ -37,6 +37,12 @@ class Team:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         pass
 
+    def leave_within(self, seconds: float) -> None:
+        """This rank is about to raise, and the others may be stuck in the user's own messages.
+
+        It waits only so long to tell them. If they never come, the job ends when this process does.
+        """
+
     def barrier(self) -> None:
         """Wait until every rank has come this far without an error."""
 
@@ -152,6 +158,10 @@ class Transport(ABC):
     @abstractmethod
     def give_up(self, news: str) -> None:
         """Leave word for the other ranks that this one has left in mid-step, for good."""
+
+    def end_with_this_process(self) -> None:
+        """End the job then, unless the others have reached the vote that this rank gave up."""
+        return
 
     @abstractmethod
     def who_left(self) -> str:

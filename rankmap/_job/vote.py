@@ -69,6 +69,7 @@ class WaitPolicy:
     ) -> None:
         self._call, self._rank, self._who_left = call, rank, who_left
         self.limit = limit
+        self.excuse = ""  # what to tell the others on giving up, if not that they never came
         self._quick_looks = 0 if asks_a_store else _QUICK_LOOKS
         self._longest_pause = STORE_PAUSE if asks_a_store else _MPI_PAUSE
         self._has_warned = False
@@ -98,7 +99,9 @@ class WaitPolicy:
         if interrupted and min(waited, time.monotonic() - interrupted) > GRACE_SECONDS:
             raise GaveUpError("was interrupted by a signal")
         if waited > self.limit:
-            raise GaveUpError(f"waited {self.limit:g} s for the other ranks. {_CAUSE}")
+            raise GaveUpError(
+                self.excuse or f"waited {self.limit:g} s for the other ranks. {_CAUSE}"
+            )
         if waited > WARNING_SECONDS and not self._has_warned:
             self._has_warned = True
             warn(self._call, self._rank)
@@ -151,7 +154,8 @@ class VotingTeam(Team):
             self._wrong_setting = error
         self._has_ended, self._call_id = False, zlib.crc32(self._name.encode())
         who_left = self._transport.who_left
-        self._wait = WaitPolicy(self._name, self.rank, who_left, limit, not self.uses_mpi).wait
+        self._policy = WaitPolicy(self._name, self.rank, who_left, limit, not self.uses_mpi)
+        self._may_strand = False
         if world := self._talk(self._transport.enter):
             self._learn(world)
 
@@ -165,15 +169,24 @@ class VotingTeam(Team):
 
     def _last_vote(self, error: BaseException | None) -> None:
         late = None if error else self._reason_to_stop()
+        if error and self._may_strand:
+            self._policy.excuse = (
+                f"failed, and couldn't wait for the others: {describe_error(error)}"
+            )
         try:
             self._vote(None, error or late)
         except RankmapError:
             if not (error or late):  # a rank's own error says more
                 raise
+        if self._lost and self._may_strand:
+            self._transport.end_with_this_process()
         if late:
             raise late
         if not self._has_ended and not self._lost:
             self._transport.leave()
+
+    def leave_within(self, seconds: float) -> None:
+        self._policy.limit, self._may_strand = min(self._policy.limit, seconds), True
 
     def _reason_to_stop(self) -> BaseException | None:
         return signals.take_postponed() or self._wrong_setting
@@ -181,7 +194,7 @@ class VotingTeam(Team):
     def _talk(self, step: Callable[..., _T], *arguments: Any) -> _T:
         """Any way out of a step but its end puts the ranks out of step."""
         try:
-            return step(*arguments, self._wait)
+            return step(*arguments, self._policy.wait)
         except RefusedError as error:
             raise RankmapError(f"In {self._name}, {error}") from None
         except RankFailedError as error:

@@ -1,5 +1,6 @@
 /* The CUDA runtime calls that torch and CuPy need. LD_PRELOAD puts them ahead of the real ones.
- * Device memory is host memory that is never reserved. Kernels don't run. */
+ * Device memory is host memory that is never reserved. Kernels fail, or with the option
+ * idle_kernels they do nothing. */
 #include "cuda.h"
 
 #include <dlfcn.h>
@@ -143,8 +144,13 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes) {
     return 0;
 }
 
-int cudaLaunchKernel(void) { return fail(NO_KERNEL); }
-int cudaLaunchKernelExC(void) { return fail(NO_KERNEL); }
+static int kernel(void) { return atoi(option("idle_kernels", "0")) ? 0 : NO_KERNEL; }
+int cudaLaunchKernel(void) { return fail(kernel()); }
+int cudaLaunchKernelExC(void) { return fail(kernel()); }
+int cuLaunchKernel(void) { return kernel(); }
+int cuModuleLoadData(void **module) { *module = malloc(1); return kernel(); }
+int cuModuleGetFunction(void **function) { *function = malloc(1); return kernel(); }
+int cuModuleUnload(void *module) { free(module); return 0; }
 int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0; }
 int cudaStreamGetCaptureInfo(void *stream, int *status) { return *status = 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { *greatest = -1; return *least = 0; }
@@ -170,11 +176,11 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned
 /* CuPy links against these. */
 #define UNSUPPORTED(name) int name(void) { return unsupported(); }
 UNSUPPORTED(cuCtxCreate_v2) UNSUPPORTED(cuCtxDestroy_v2) UNSUPPORTED(cuFuncGetAttribute)
-UNSUPPORTED(cuFuncSetAttribute) UNSUPPORTED(cuLaunchCooperativeKernel) UNSUPPORTED(cuLaunchKernel)
+UNSUPPORTED(cuFuncSetAttribute) UNSUPPORTED(cuLaunchCooperativeKernel)
 UNSUPPORTED(cuLinkAddData_v2) UNSUPPORTED(cuLinkAddFile_v2) UNSUPPORTED(cuLinkComplete)
-UNSUPPORTED(cuLinkCreate_v2) UNSUPPORTED(cuLinkDestroy) UNSUPPORTED(cuModuleGetFunction)
-UNSUPPORTED(cuModuleGetGlobal_v2) UNSUPPORTED(cuModuleLoad) UNSUPPORTED(cuModuleLoadData)
-UNSUPPORTED(cuModuleUnload) UNSUPPORTED(cuOccupancyMaxActiveBlocksPerMultiprocessor)
+UNSUPPORTED(cuLinkCreate_v2) UNSUPPORTED(cuLinkDestroy)
+UNSUPPORTED(cuModuleGetGlobal_v2) UNSUPPORTED(cuModuleLoad)
+UNSUPPORTED(cuOccupancyMaxActiveBlocksPerMultiprocessor)
 UNSUPPORTED(cuOccupancyMaxPotentialBlockSize) UNSUPPORTED(cuStreamGetCtx)
 
 /* torch 2.7 looks these up in the library itself. */

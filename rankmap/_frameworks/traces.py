@@ -1,0 +1,111 @@
+"""What a trial of `measure` allocated, and what a framework must do to record that."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+from rankmap._core.errors import CannotPredictError
+from rankmap._frameworks.pools import Rules
+
+MOST_BLOCKS = 200_000  # in one trace. Fitting and replaying that many takes some seconds
+Line = tuple[str, int]  # a file, and a number in it
+Site = tuple[Line, ...]  # the calls that led to an allocation, with the innermost first
+
+
+class Block(NamedTuple):
+    site: Site
+    nbytes: int
+    stream: int = 0
+
+
+class Trace:
+    """Each block, and the order in which they came and went."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.events: list[int] = []  # a block's place when it is made, and ~place when it is freed
+        self._places: dict[int, int] = {}  # of the live blocks, by address
+
+    def allocate(self, address: int, block: Block) -> int:
+        """Return the block's place."""
+        self.free(address)  # a hook may have missed that, as when another thread did it
+        place = self._places[address] = len(self.blocks)
+        self.blocks.append(block)
+        self.events.append(place)
+        return place
+
+    def free(self, address: int) -> None:
+        """A block from before the trace is passed over."""
+        if address in self._places:
+            self.events.append(~self._places.pop(address))
+
+    def peak(self) -> int:
+        """The most bytes that were live at once."""
+        live = most = 0
+        for event in self.events:
+            if event >= 0:
+                live += self.blocks[event].nbytes
+                most = max(most, live)
+            else:
+                live -= self.blocks[~event].nbytes
+        return most
+
+
+def too_many(what: str, most: int) -> CannotPredictError:
+    return CannotPredictError(
+        f"A trial made over {most:,} {what}, which is more than measure can follow.\nLet step run "
+        "only a few iterations of its loop: memory seldom grows after those."
+    )
+
+
+class Held(NamedTuple):
+    """What a pool has taken from the driver since it began to be recorded."""
+
+    nbytes: int = 0
+    rounding: int = 0  # what a driver adds to that if it hands out pages of 2 MiB
+
+
+class Recorder(ABC):
+    """Records one framework's pool for one trial. `held` is about the device of one ordinal."""
+
+    def __init__(self) -> None:
+        self.trace = Trace()
+        self.rules = Rules()
+        self.ordinals: set[int] = set()  # the devices on which it saw allocations
+        self.addresses: list[int] = []  # one in each segment that the pool took
+
+    @abstractmethod
+    def recording(self) -> AbstractContextManager[None]:
+        """The attributes are complete once this has ended, and nothing is left switched on."""
+
+    def held(self) -> Held:
+        return Held()
+
+    def check(self, most_held: int) -> None:
+        """Raise CannotPredictError if what it has recorded can't be relied on."""
+        if len(self.trace.blocks) > MOST_BLOCKS:
+            raise too_many("arrays on the GPU", MOST_BLOCKS)
+
+
+class Unrecorded(Recorder):
+    """For a pool that has no hooks. It refuses a trial in which the pool's figures changed."""
+
+    def __init__(self, figures: Callable[[], object], refusal: str) -> None:
+        super().__init__()
+        self._figures, self._refusal = figures, refusal
+        self._seen: list[object] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self.held()
+        yield
+        self.held()
+
+    def held(self) -> Held:
+        self._seen.append(self._figures())
+        return Held()
+
+    def check(self, most_held: int) -> None:
+        if any(each != self._seen[0] for each in self._seen):
+            raise CannotPredictError(self._refusal)

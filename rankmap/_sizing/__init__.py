@@ -1,0 +1,1 @@
+"""`measure`: what a step needs at any size, from a few small runs."""

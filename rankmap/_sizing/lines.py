@@ -1,0 +1,113 @@
+"""Following a step line by line: which lines are the user's own, and which of them ran."""
+
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from types import CodeType, FrameType
+from typing import Any
+
+from rankmap._core.text import plain, ranges
+from rankmap._frameworks import Line, Site
+
+_RANKMAP = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LOOKS_AT_A_LINE = 2  # later turns of a loop seldom differ, and a look takes a while
+
+
+def name_of(line: Line) -> str:
+    """Such as `solver.py:14`."""
+    if not line[0]:
+        return "a thread with no Python code"
+    return f"{plain(os.path.basename(line[0]))}:{line[1]}"
+
+
+class Lines:
+    """The user's own code is the step's package, and whatever isn't installed."""
+
+    def __init__(self, step: Callable[..., object]) -> None:
+        self._home = _home_of(step)
+        self._stdlib = sysconfig.get_path("stdlib") + os.sep
+        self.is_own = cache(self._is_own)
+        self._ran: dict[CodeType, set[int]] = {}
+
+    def _is_own(self, file: str) -> bool:
+        if self._home and file.startswith(self._home):
+            return True
+        is_installed = "site-packages" in file or "dist-packages" in file
+        return not (is_installed or file.startswith(("<", self._stdlib, _RANKMAP)))
+
+    def shown(self, site: Site) -> Line:
+        """The innermost of a site's lines that the user can change."""
+        return next((line for line in site if self.is_own(line[0])), site[0] if site else ("", 0))
+
+    @contextmanager
+    def following(self, look: Callable[[Line, Line], None]) -> Iterator[None]:
+        """Call `look` between lines, with the one that has just run and the one that is next.
+
+        A debugger or a coverage tool in this thread is set aside meanwhile.
+        """
+        looks: dict[CodeType, dict[int, int]] = {}
+        last_file, last_number = "", 0
+
+        def on_call(frame: FrameType, event: str, _: object) -> Any:
+            if not self.is_own(frame.f_code.co_filename):
+                return None
+            looks.setdefault(frame.f_code, {})
+            return on_line
+
+        def on_line(frame: FrameType, event: str, _: object) -> Any:
+            nonlocal last_file, last_number
+            code, number = frame.f_code, frame.f_lineno or 0
+            key = number if event == "line" else -number  # a return is a place of its own
+            counts = looks[code]
+            if (count := counts.get(key, 0)) < _LOOKS_AT_A_LINE:
+                counts[key] = count + 1
+                look((last_file, last_number), (code.co_filename, key))
+            last_file, last_number = code.co_filename, number
+            return on_line
+
+        earlier = sys.gettrace()
+        try:
+            sys.settrace(on_call)
+            yield
+        finally:
+            sys.settrace(earlier)
+            for code, counts in looks.items():
+                self._ran.setdefault(code, set()).update(counts)
+
+    def never_ran(self) -> list[str]:
+        """Such as `solver.py:20-22, 31`, for the user's functions that were called."""
+        ran: dict[str, set[int]] = {}
+        present: dict[str, set[int]] = {}
+        for code, numbers in self._ran.items():
+            ran.setdefault(code.co_filename, set()).update(numbers, [code.co_firstlineno])
+            if code.co_flags & inspect.CO_NEWLOCALS:  # else it is a module or a class
+                present.setdefault(code.co_filename, set()).update(_numbers_in(code))
+        return [
+            f"{plain(os.path.basename(file))}:{ranges(numbers - ran[file], most=12)}"
+            for file, numbers in present.items()
+            if numbers - ran[file]
+        ]
+
+
+def _numbers_in(code: CodeType) -> Iterator[int]:
+    yield from (number for _, _, number in code.co_lines() if number)
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _numbers_in(each)
+
+
+def _home_of(step: Any) -> str:
+    """The folder of the step's package, or else its file."""
+    while isinstance(step, partial):
+        step = step.func
+    step = inspect.unwrap(step)
+    code = getattr(step, "__code__", None) or getattr(type(step).__call__, "__code__", None)
+    if code is None:
+        return ""
+    package = sys.modules.get((getattr(step, "__module__", None) or "").partition(".")[0])
+    folders = (folder + os.sep for folder in getattr(package, "__path__", ()))
+    return next(filter(code.co_filename.startswith, folders), str(code.co_filename))

@@ -1,0 +1,136 @@
+"""Matching each site's blocks from one trial to the next, and finding how they grow.
+
+One line may allocate arrays of several shapes, and in a loop any number of each. So a site's blocks
+are sorted into groups. A group has one law for the size of its blocks, and one for how many bytes
+of them are live at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from rankmap._frameworks import Site, Trace
+from rankmap._sizing.fitting import Fitter, Verdict
+from rankmap._sizing.laws import Law, constant
+
+SMALL_OBJECTS = -1  # in place of a stream: the block stands for all of a line's small objects
+_MOST_SHAPES = 256
+_MOST_RANKS = 8
+_ELIDES_FROM = 256 << 10  # numpy computes in place of a temporary from this size on
+
+
+class Group(NamedTuple):
+    site: Site
+    places: list[int]  # of its blocks in the largest trial
+    largest: int  # the largest of those
+    most_live: list[int]  # its bytes in each trial
+    size: Law  # of its largest block
+    number: Law | None  # how many are live at once, if they are all alike
+    total: Callable[[int], int]  # its most live bytes at a size
+    is_sound: bool
+
+
+class _Run(NamedTuple):
+    """One site in one trial."""
+
+    nbytes: dict[int, int]  # by place, in order
+    events: list[int]
+
+
+Labels = list[dict[int, Hashable]]  # for each trial, each place's group
+
+
+def groups_of(traces: Sequence[Trace], fitter: Fitter) -> Iterator[Group]:
+    by_trial = list(map(_runs, traces))
+    for key in dict.fromkeys(key for runs in reversed(by_trial) for key in runs):
+        site, is_small_objects = key
+        runs = [each.get(key) or _Run({}, []) for each in by_trial]
+        for labels in _ways_to_sort(runs, is_small_objects):
+            groups = list(_fit(site, runs, labels, fitter))
+            if all(group.is_sound for group in groups):
+                break
+        yield from groups
+
+
+def _runs(trace: Trace) -> dict[tuple[Site, bool], _Run]:
+    runs: defaultdict[tuple[Site, bool], _Run] = defaultdict(lambda: _Run({}, []))
+    run_of = [runs[block.site, block.stream == SMALL_OBJECTS] for block in trace.blocks]
+    for event in trace.events:
+        if event >= 0:
+            run_of[event].nbytes[event] = trace.blocks[event].nbytes
+        run_of[max(event, ~event)].events.append(event)
+    return runs
+
+
+def _ways_to_sort(runs: Sequence[_Run], is_small_objects: bool) -> Iterator[Labels]:
+    """The most telling comes first."""
+    if not is_small_objects:
+        if len({len(run.nbytes) for run in runs}) == 1:
+            # Each trial made as many, so they match in order.
+            shapes = list(zip(*(run.nbytes.values() for run in runs), strict=True))
+            if len(set(shapes)) <= _MOST_SHAPES:
+                yield [dict(zip(run.nbytes, shapes, strict=True)) for run in runs]
+        yield list(map(_by_rank, runs))
+    # Taking unlike blocks as one would hide a small one that grows faster. That is accepted only
+    # where there are so many sizes that they must come from one array that changes.
+    if is_small_objects or len(set(runs[-1].nbytes.values())) > _MOST_RANKS:
+        yield [dict.fromkeys(run.nbytes, 0) for run in runs]
+
+
+def _by_rank(run: _Run) -> dict[int, Hashable]:
+    """The largest size matches the largest, and so on. Those past the first few are one group."""
+    sizes = sorted(set(run.nbytes.values()), reverse=True)[:_MOST_RANKS]
+    ranks = {nbytes: rank for rank, nbytes in enumerate(sizes)}
+    return {place: ranks.get(nbytes, _MOST_RANKS) for place, nbytes in run.nbytes.items()}
+
+
+def _fit(site: Site, runs: Sequence[_Run], labels: Labels, fitter: Fitter) -> Iterator[Group]:
+    largest: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(runs))
+    most_live: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(runs))
+    for trial, (run, label_of) in enumerate(zip(runs, labels, strict=True)):
+        live: defaultdict[Hashable, int] = defaultdict(int)
+        for event in run.events:
+            if event < 0:
+                live[label_of[~event]] -= run.nbytes[~event]
+                continue
+            label, nbytes = label_of[event], run.nbytes[event]
+            live[label] += nbytes
+            largest[label][trial] = max(largest[label][trial], nbytes)
+            most_live[label][trial] = max(most_live[label][trial], live[label])
+    places = defaultdict(list)
+    for place, label in labels[-1].items():
+        places[label].append(place)
+    for label in largest:
+        yield _group(site, places[label], largest[label], most_live[label], fitter)
+
+
+def _group(
+    site: Site, places: list[int], largest: list[int], most_live: list[int], fitter: Fitter
+) -> Group:
+    if not places:
+        # Nothing says at which sizes it comes back.
+        is_sound = not fitter.part_of_the_peak(most_live)
+        return Group(site, [], 0, most_live, constant(0), None, constant(0).at, is_sound)
+    size = fitter.fit(largest, most_live)
+    trials = list(zip(most_live, largest, strict=True))
+    if any(live % max(1, each) for live, each in trials):
+        total = fitter.fit(most_live, most_live)
+        is_sound = size.is_sound and total.is_sound
+        return Group(site, places, largest[-1], most_live, size.law, None, total.law.at, is_sound)
+
+    count = _count([live // max(1, each) for live, each in trials], largest, most_live, fitter)
+
+    def product(n: int) -> int:
+        return count.law.at(n) * size.law.at(n)
+
+    is_sound = size.is_sound and count.is_sound
+    return Group(site, places, largest[-1], most_live, size.law, count.law, product, is_sound)
+
+
+def _count(counts: list[int], largest: list[int], most_live: list[int], fitter: Fitter) -> Verdict:
+    made = [(count, nbytes) for count, nbytes in zip(counts, largest, strict=True) if count]
+    if counts[-1] > made[0][0]:
+        return fitter.fit(counts, most_live)
+    if largest[-1] >= _ELIDES_FROM:
+        made = [(count, nbytes) for count, nbytes in made if nbytes >= _ELIDES_FROM]
+    return Verdict(constant(max(count for count, _ in made)), True)

@@ -1,0 +1,129 @@
+"""Holding the trials against the gauges. What the hooks missed is counted, or else refused."""
+
+from collections.abc import Iterator, Sequence
+from math import gcd
+from typing import NamedTuple
+
+from rankmap._core.errors import CannotPredictError
+from rankmap._core.records import MIB
+from rankmap._core.text import size
+from rankmap._frameworks import Line
+from rankmap._sizing.fitting import Fitter
+from rankmap._sizing.gauges import wrapped
+from rankmap._sizing.laws import Law
+from rankmap._sizing.lines import name_of
+from rankmap._sizing.trials import Trial
+
+_PAGE = 2 * MIB  # in which NVIDIA's driver hands out memory
+MALLOC_NOISE = 256 << 10  # the recording's own buffers, and the rounding of mapped blocks
+_KERNEL_NOISE = 2 * MIB  # huge pages, Python's arenas, and code that is read in
+_CHILDREN_NOISE = 16 * MIB
+_ADVICE = (
+    "Try larger sizes, so that it stands out from the noise. If it is not that, use "
+    "max_batch_size, which tries real sizes."
+)
+
+
+class Unseen(NamedTuple):
+    """All that the hooks have missed, once a line has run."""
+
+    line: Line
+    law: Law
+
+
+def grain_of(trials: Sequence[Trial]) -> int:
+    """The driver's page, or 1 if its figures show that it counts bytes."""
+    figures = (look.driver for trial in trials for look in trial.looks)
+    return _PAGE if gcd(_PAGE, *figures) == _PAGE else 1
+
+
+def on_the_device(trials: Sequence[Trial], grain: int) -> list[list[int]]:
+    """For each trial and each look, what the driver has given besides to the pools."""
+    levels, ends = [], []
+    for trial in trials:
+        pools = [look.pools.nbytes + look.pools.rounding * (grain > 1) for look in trial.looks]
+        # The driver was polled since the last look, when a pool may have held more.
+        most = map(max, pools, [0, *pools])
+        looks = zip(trial.looks, most, strict=False)
+        levels.append([look.driver_since - held - trial.neighbours for look, held in looks])
+        ends.append(trial.looks[-1].driver - pools[-1] - trial.neighbours)
+    return _carried(levels, ends, grain)
+
+
+def in_malloc(trials: Sequence[Trial]) -> list[list[int]]:
+    """The same for malloc. memray misses a call that comes through ctypes, as Devito's do."""
+    levels = []
+    for trial in trials:
+        seen = trial.host.in_malloc if trial.host else [look.malloc for look in trial.looks]
+        missed = [look.malloc - each for look, each in zip(trial.looks, seen, strict=True)]
+        levels.append([wrapped(each - missed[0]) for each in missed])
+    return _carried(levels, [each[-1] for each in levels], MALLOC_NOISE)
+
+
+def _carried(levels: list[list[int]], ends: list[int], noise: int) -> list[list[int]]:
+    """A step that replaces what the last trial kept would otherwise seem to take less."""
+    kept, found = 0, []
+    for of_a_trial, end in zip(levels, ends, strict=True):
+        found.append([max(0, kept + level) for level in of_a_trial])
+        if abs(end) > noise:
+            kept = max(0, kept + end)
+    return found
+
+
+def laws_of(
+    trials: Sequence[Trial], levels: list[list[int]], noise: int, fitter: Fitter, source: str
+) -> Iterator[Unseen]:
+    """One for each line after which more was unseen, in the largest trial."""
+    by_place: list[dict[Line, int]] = []
+    for trial, of_the_trial in zip(trials, levels, strict=True):
+        by_place.append({})
+        for look, level in zip(trial.looks, of_the_trial, strict=True):
+            by_place[-1][look.before] = max(level, by_place[-1].get(look.before, 0))
+    causes: dict[Line, Line] = {}
+    counted = levels[-1][0]
+    for look, level in zip(trials[-1].looks, levels[-1], strict=True):
+        if level > counted + noise or level == max(levels[-1]) > counted + noise // 4:
+            causes.setdefault(look.before, look.after)
+            counted = level
+        counted = min(counted, level)
+    for place, line in causes.items():
+        values = [each.get(place, 0) for each in by_place]
+        if max(values) <= noise:
+            continue
+        law, is_sound = fitter.fit(values, values, noise)
+        if not is_sound:
+            raise CannotPredictError(
+                f"At {name_of(line)}, {source} memory that no hook saw, and it follows no law: "
+                f"{figures(fitter.sizes, values)}.\n{_ADVICE}"
+            )
+        yield Unseen(line, law)
+
+
+def figures(sizes: Sequence[int], values: Sequence[int]) -> str:
+    return ", ".join(
+        f"{size(max(0, value))} at {n}" for n, value in zip(sizes, values, strict=True)
+    )
+
+
+def require_the_kernels_word(
+    sizes: Sequence[int], trials: Sequence[Trial], explained: Sequence[int]
+) -> None:
+    """`explained` is the most that each trial can have touched of what was counted."""
+    between_lines = [trial.resident_in_use for trial in trials]
+    # Within a line, malloc's free pages count too, and those may be as many as it has in use.
+    for resident, slack in (between_lines, 0.1), ([trial.resident for trial in trials], 1):
+        excess = [*map(int.__sub__, resident, explained)]
+        allowed = [_KERNEL_NOISE + slack * each for each in explained]
+        is_beyond = excess[-1] > allowed[-1] and excess[-2] > allowed[-2] / 2
+        if is_beyond and excess[-1] - min(excess) > _KERNEL_NOISE / 2:
+            raise CannotPredictError(
+                f"The kernel saw step use memory that no hook did: {figures(sizes, excess)}.\nIt "
+                "may be mapped through ctypes, or freed again within one call into a library. Use "
+                "max_batch_size, which tries real sizes."
+            )
+    touched = [trial.in_children for trial in trials]
+    if touched[-1] - max(touched[:2]) > _CHILDREN_NOISE:
+        raise CannotPredictError(
+            f"step's child processes use memory that no hook sees: {figures(sizes, touched)}.\n"
+            "Measure the function that they run."
+        )
