@@ -1,4 +1,6 @@
-"""Heat flow on a grid sized from the budget, on cupy or numpy.
+"""Heat flow on a grid as large as fits, on cupy or numpy.
+
+It needs rankmap's measure extra.
 
 mpirun -n 2 python examples/stencil.py --fraction 0.01
 """
@@ -12,7 +14,7 @@ from mpi4py import MPI
 import rankmap
 
 COLUMNS = 1024
-BYTES_PER_ROW = 4 * 8 * COLUMNS  # the grid, and the temporaries of one step
+TRIAL_ROWS = [200, 255, 320, 385, 450, 512]
 
 
 def array_library(comm):
@@ -25,9 +27,9 @@ def array_library(comm):
     return cupy
 
 
-def rows_that_fit(comm, fraction):
-    """The rows that take this fraction of all the ranks' shares."""
-    return int(rankmap.nbytes_avail_mapper(comm).sum["device"] * fraction) // BYTES_PER_ROW
+def measure(comm, xp, steps=2):
+    """What `solve` needs for any number of rows, from a few small runs."""
+    return rankmap.measure(lambda rows: solve(comm, xp, rows, steps), TRIAL_ROWS, comm)
 
 
 def solve(comm, xp, rows, steps):
@@ -47,7 +49,7 @@ def solve(comm, xp, rows, steps):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fraction", type=float, default=0.1, help="of the ranks' shares")
+    parser.add_argument("--fraction", type=float, default=0.1, help="of the rows that fit")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--log", help="a folder for `rankmap report`")
     options = parser.parse_args()
@@ -55,9 +57,9 @@ if __name__ == "__main__":
     comm = MPI.COMM_WORLD
     with rankmap.watch(comm, log=options.log):  # if one rank fails, the others don't hang
         xp = array_library(comm)
-        total = rows_that_fit(comm, options.fraction)
-        rows = rankmap.split(total, BYTES_PER_ROW, comm)  # a smaller GPU gets fewer, if it must
-        heat = comm.reduce(solve(comm, xp, len(rows), options.steps).sum())
-        counts = comm.gather(len(rows))
+        need = measure(comm, xp, steps=min(2, options.steps))
+        rows = int(need.largest() * options.fraction)  # the same on every rank
+        heat = comm.reduce(solve(comm, xp, rows, options.steps).sum())
+        counts = comm.gather(rows)
     if comm.rank == 0:
         print(f"{comm.size} ranks with {counts} rows on {xp.__name__}: heat {heat:.3f}")

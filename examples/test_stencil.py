@@ -21,11 +21,10 @@ def comm():
 
 
 @pytest.mark.rankmap_simulate("1x80GiB+1x16GiB", used=["8GiB", 0])
-def test_unlike_gpus_get_rows_that_fit_them(comm, rankmap_budget):
-    rows = rankmap.split(stencil.rows_that_fit(comm, 0.9), stencil.BYTES_PER_ROW, comm)
-    assert 0 < len(rows) * stencil.BYTES_PER_ROW <= rankmap_budget["device"]
-    large, small = comm.allgather(len(rows))
-    assert large > 3 * small
+def test_the_smaller_gpu_sets_the_size(comm, rankmap_budget):
+    need = stencil.measure(comm, numpy)
+    large, small = comm.allgather(need(need.largest())["device"] / rankmap_budget["device"])
+    assert large < 0.3 and 0.98 < small <= 1
 
 
 @pytest.mark.rankmap_needs(gpus=0, memory="64MiB")  # with gpus=1 it would skip on a laptop
@@ -38,12 +37,14 @@ def test_two_ranks_give_what_one_does(comm, rankmap_device):
 
 def test_a_grid_that_no_longer_fits_is_refused_on_every_rank(comm):
     with simulate("2x8GiB") as machine:
-        total = stencil.rows_that_fit(comm, 0.9)
-        block = machine.allocate("6GiB" if comm.rank else 0)  # something else takes the room
+        need = stencil.measure(comm, numpy)
+        rows = need.largest()
+        rest = rankmap.nbytes_avail_mapper(comm)["device"]
+        block = machine.allocate(rest if comm.rank else 0)  # something else takes the room
         with pytest.raises(rankmap.DoesNotFitError):
-            rankmap.split(total, stencil.BYTES_PER_ROW, comm)
+            need.largest()
         with pytest.raises(MemoryError) as caught:
-            machine.allocate(total * stencil.BYTES_PER_ROW)
+            machine.allocate(need(2 * rows)["device"])
         assert rankmap.is_oom(caught.value)
         del block
-        assert len(rankmap.split(total, stencil.BYTES_PER_ROW, comm)) >= total // 2
+        assert need.largest() == rows

@@ -36,3 +36,7 @@ test_environment() {
     environment .venv --editable ".[mpich,measure,models,plot]" --requirement tests/requirements.txt
     level_zero
 }
+
+cupy_environment() {
+    environment .venv-cupy --editable ".[mpich,measure]" --requirement tests/requirements-cupy.txt
+}

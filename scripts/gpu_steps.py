@@ -11,7 +11,7 @@ import shutil
 import sys
 from importlib.util import find_spec
 
-from steps import devices, libraries, models, running_out, shares
+from steps import devices, libraries, models, running_out, shares, sizing
 from steps.rank import Rank
 
 # Each half is meant for one run. The most basic come first: a later step relies on what they show.
@@ -49,6 +49,8 @@ HALVES = {
         running_out.search_with_adam,
         running_out.accumulate,
         running_out.join_on_a_full_gpu,
+        sizing.measure_an_fft,
+        sizing.measure_a_network,
         models.placement,
         models.shard,
         models.workload,

@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import rankmap
+from scripts.sizing_measures import device_need, host_need, sizing_cost
 from tests.claimants import SPENDING
 from tests.cluster import Cluster, Mpi
 from tests.driver.build import build
@@ -550,6 +551,9 @@ def main():
             costs,
             lengths,
             accumulate,
+            host_need,
+            device_need,
+            sizing_cost,
             preview,
             topology,
             logs,

@@ -535,4 +535,7 @@ def test_the_example(cluster):
     found = re.findall(r"rank (\d) of 2: deviceid 0, (\d+) bytes left", done.stdout)
     assert sorted(rank for rank, _ in found) == ["0", "1"]
     assert all(HALF - MIB < int(left) < HALF for _, left in found)
+    # Here the Operator runs on the host: two time levels of float32, on half of the grid each.
+    (largest,) = set(re.findall(r"a grid of (\d+) x", done.stdout))
+    assert 0.85 < 4 * int(largest) ** 2 / (32 << 30) <= 1
     assert len(cluster.log("context")) == 2

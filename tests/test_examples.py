@@ -15,11 +15,12 @@ def output(done):
 
 
 @pytest.mark.any_mpi
-def test_the_stencil_sizes_its_grid_from_the_budget(cluster):
+def test_the_stencil_measures_the_grid_that_fits(cluster):
     command = [sys.executable, EXAMPLES / "stencil.py", "--fraction", 1 / 1024, "--steps", 1]
-    rows = 32 * GIB // 1024 // (32 << 10)
     printed = output(cluster.command(*command, ranks=2))
-    assert printed == f"2 ranks with {[rows, rows]} rows on numpy: heat 255.500\n"
+    found = re.fullmatch(r"2 ranks with \[(\d+), \1\] rows on numpy: heat 255.500\n", printed)
+    # numpy makes one temporary beside the grid, of 8 KiB a row.
+    assert 0.99 < int(found[1]) * (16 << 10) * 1024 / (32 * GIB) <= 1
 
 
 @pytest.mark.any_mpi

@@ -108,7 +108,7 @@ def test_the_public_names(name):
     assert {each: outline(getattr(module, each)) for each in module.__all__} == PUBLIC[name]
     # An entry starts a table's row or a paragraph. A mention in passing is not one.
     manual = (ROOT / "docs/api.md").read_text()
-    entries = dict(re.findall(r"^(?:\| (?:◆ )?)?`(\w+)(\(.*?\))?`", manual, re.M))
+    entries = dict(reversed(re.findall(r"^(?:\| (?:◆ )?)?`(\w+)(\(.*?\))?`", manual, re.M)))
     assert [each for each in module.__all__ if each not in entries] == []
     for each in module.__all__:
         if inspect.isfunction(getattr(module, each)):

@@ -151,7 +151,7 @@ class Pool:
         self._rules, self._limit, self._grain = rules, limit, grain
         self._pieces: defaultdict[Hashable, Pieces] = defaultdict(Pieces)
         self._segments: dict[int, int] = {}  # the size of each, by its address
-        self._lowest = 0
+        self._newest = 0
 
     def take(self, nbytes: int, stream: Hashable = 0) -> Taken:
         rules = self._rules
@@ -198,8 +198,8 @@ class Pool:
             segment = self._rules.segment_for(size)
             self._make_room(self._cost(segment))
             self._grow(self._cost(segment))
-            # Of equal pieces the lowest is used, and Linux hands out addresses from the top.
-            address = self._lowest = self._lowest - (1 << _SEGMENT_BITS)
+            # Of equal pieces, torch uses the one in the oldest segment.
+            address = self._newest = self._newest + (1 << _SEGMENT_BITS)
             self._segments[address] = segment
         pieces.add(address, segment)
         return segment, address

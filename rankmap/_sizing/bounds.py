@@ -73,8 +73,7 @@ def _smooth(sizes: Sequence[int], values: Sequence[int]) -> Law | None:
         # The misfit may hide a drift from one end of the trials to the other, which goes on.
         drifts = 1 + 2 * max(0, math.log(min(n, _FAR) / sizes[-1])) / span
         highest: float = max(curve.at(min(n, _FAR)) for curve in chosen)
-        highest *= (1 + misfit) ** drifts
-        return math.ceil(highest)
+        return math.ceil(highest * math.pow(1 + misfit, drifts))
 
     # On top of a large constant, it is the part that grows which has to be known well.
     of_the_rise = misfit * values[-1] / max(1, values[-1] - values[0])
@@ -90,7 +89,7 @@ def grown(sizes: Sequence[int], value: int, degree: float) -> Law:
     """`value` at the largest trial, and that power of n beyond it."""
 
     def at(n: int) -> int:
-        return math.ceil(value * max(1, min(n, _FAR) / sizes[-1]) ** degree)
+        return math.ceil(value * math.pow(max(1, min(n, _FAR) / sizes[-1]), degree))
 
     if not degree:
         return constant(value)

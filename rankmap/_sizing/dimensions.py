@@ -20,6 +20,7 @@ _HIGHEST_EXPONENT = 64
 class Dimension(NamedTuple):
     text: str
     at: Callable[[int], int]
+    is_a_logarithm: bool = False
 
 
 class Factor(NamedTuple):
@@ -33,6 +34,18 @@ class Factor(NamedTuple):
 
     def at(self, n: int) -> Fraction:
         return max(Fraction(dimension.at(n), unit) for dimension, unit in self.members)
+
+    def goes_with(self, other: "Factor") -> bool:
+        """Factors that take only two values say little, and enough of them would fit anything.
+
+        So they must come from one rounded length, which jumps between the same trials.
+        """
+        pair = self, other
+        if any(len(set(each.values)) > 2 for each in pair):
+            return not all(each.members[0][0].is_a_logarithm for each in pair)
+        if any(each.members[0][0].is_a_logarithm for each in pair):
+            return False
+        return self.values.count(self.values[0]) == other.values.count(other.values[0])
 
 
 def factors(sizes: Sequence[int]) -> list[Factor]:
@@ -66,7 +79,7 @@ def _dimensions(largest_trial: int) -> Iterator[Dimension]:
     # A loop that halves or doubles gains a turn at some point of each octave.
     for offset in sorted(range(-12, 9), key=abs):
         for eighths in range(8, 16):
-            yield Dimension(plus("⌈log₂ n⌉", offset), partial(_halvings, eighths, offset))
+            yield Dimension(plus("⌈log₂ n⌉", offset), partial(_halvings, eighths, offset), True)
     if largest_trial <= _HIGHEST_EXPONENT:
         for base in 2, 3:
             yield Dimension(f"{base}ⁿ", partial(_power, base))
@@ -87,7 +100,7 @@ def _padded_lengths() -> Iterator[tuple[str, Callable[[int], int]]]:
         Dimension("(3n/2)", lambda n: 3 * n // 2),  # against aliasing
     ]
     for name, primes in (("pow2", (2,)), *(("fast", each) for each in _FAST_PRIMES)):
-        for text, length in wanted:
+        for text, length, _ in wanted:
             yield f"{name}({text.strip('()')})", partial(_padded, primes, length)
 
 

@@ -81,7 +81,7 @@ def _factorise(
         # The factor was picked from many, so the rest must have two trials to spare.
         if polynomial := _polynomial(sizes, rest, len(sizes) - 3):
             return [factor], polynomial
-        further = [each for each in divisors if _divides(each, rest)]
+        further = [each for each in divisors if _divides(each, rest) and factor.goes_with(each)]
         if most > 1 and (found := _factorise(sizes, rest, further, most - 1, dead_ends)):
             return [factor, *found[0]], found[1]
         dead_ends.add(rest)

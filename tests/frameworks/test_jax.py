@@ -299,3 +299,15 @@ def test_one_ranks_pool_takes_nothing_from_a_rank_that_has_none_yet(node, gib):
     env = {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".4"}
     shares = node.nvidia(Card(80 * GIB)).job(2, code, before=BEFORE, env=env)
     assert shares == pytest.approx([32 - gib, 32], abs=0.01)
+
+
+def test_measure_refuses_a_step_that_uses_its_pool_and_no_other(node):
+    code = """
+        import numpy
+        rankmap.bind(comm)
+        steps = lambda n: take(8 * n * n), lambda n: numpy.ones((n, n))
+        report([failure(rankmap.measure, step, [500, 601, 800, 1000]) for step in steps])
+    """
+    ((on_the_gpu, on_the_host),) = node.nvidia(1).job(1, code, before=BEFORE)
+    assert on_the_gpu.startswith("CannotPredictError: step allocates in jax's pool")
+    assert on_the_host == "no error"

@@ -164,3 +164,20 @@ def test_a_claim_is_kept_by_all_ranks_or_by_none(cluster):
         report(at_every_step(comm, claim, 0))
     """
     assert min(cluster.nvidia(2).job(2, code)) >= 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_measuring(cluster, transport):
+    code = """
+        from tests.faults import at_every_step, at_random_moments
+
+        def measure():
+            return rankmap.measure(lambda n: bytearray(n << 20), [1, 2, 3, 4], comm)
+
+        with rankmap.testing.simulate("1x8GiB"):
+            calls = [measure, measure().largest]
+            assert min(at_random_moments(comm, call, 0, 20) for call in calls) >= 5
+            report([at_every_step(comm, call, 0) for call in calls])
+    """
+    assert min(cluster.over(transport)(2, code)[0]) >= 20

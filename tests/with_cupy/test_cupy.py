@@ -1,5 +1,6 @@
 """Real CuPy on the stand-in driver. It can allocate and copy there, but can't run kernels."""
 
+import re
 import sys
 
 import pytest
@@ -120,7 +121,8 @@ def test_gpu_check(cluster):
 def test_the_stencil_puts_a_grid_of_its_share_on_the_gpu(cluster):
     command = [sys.executable, ROOT / "examples/stencil.py", "--fraction", 1 / 64, "--steps", 0]
     done = cluster.nvidia(1).with_runtime().command(*command, ranks=2)
-    assert done.stdout == f"2 ranks with {[3500 * 32 // 64] * 2} rows on cupy: heat 0.000\n"
+    found = re.fullmatch(r"2 ranks with \[(\d+), \1\] rows on cupy: heat 0.000\n", done.stdout)
+    assert 0.99 < int(found[1]) * 8192 * 64 / (3691 << 20) <= 1, done.stdout
 
 
 def test_a_build_whose_properties_have_no_uuid(cluster):
