@@ -60,8 +60,8 @@ def device_need(machines):
         runs, parts, peer_runs, peer_parts = zip(*found, strict=True)
         yield (
             all(runs) and min(parts) >= 0.98,
-            f"{library}: largest() runs for {sum(runs)} of {len(runs)}, at {min(parts):.1%} or more "
-            f"of the limit; power law {sum(peer_runs)}, at {min(peer_parts):.0%} to "
+            f"{library}: largest() runs for {sum(runs)} of {len(runs)}, at {min(parts):.1%} or "
+            f"more of the limit; power law {sum(peer_runs)}, at {min(peer_parts):.0%} to "
             f"{max(peer_parts):.0%}",
         )
 

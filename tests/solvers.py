@@ -108,6 +108,23 @@ def levels(xp, n):
         table.append(table[-1] + table[-1])
 
 
+@solver(300, 371, 450, 520, 610, 700)
+def chunked(xp, n):
+    """The last chunk has any size."""
+    field = xp.empty(n, n)
+    for start in range(0, n, 128):
+        part = field[start : start + 128] * 2
+        del part
+
+
+@solver(300, 371, 450, 520, 610, 700)
+def gives_back(xp, n):
+    """Otherwise the small array would pin the first one's segment."""
+    xp.empty(4, n, n)
+    xp.give_back()
+    return xp.empty(n, n), xp.empty(7, n, n // 2)
+
+
 @solver(100, 121, 140, 165, 190, 210)
 def replaced(xp, n, state={}):  # noqa: B006
     """The last call's field is there until the new one is."""

@@ -30,24 +30,20 @@ def older_collections() -> int:
     return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 
-def collect_garbage(since: int | None = None) -> None:
-    """`since` is `older_collections()` from before some work, and asks for only its garbage.
-
-    With torch imported a full collection takes about a tenth of a second, and a settled AutoBatch
-    probes a larger size again and again.
-    """
-    gc.collect(1 if since == older_collections() else 2)
-
-
 def clear_up(error: Exception | None = None, since: int | None = None) -> None:
-    """Give back what an attempt left behind. `since` is as for `collect_garbage`."""
+    """Give back what an attempt left behind.
+
+    `since` is `older_collections()` from before the attempt, and asks for only that attempt's
+    garbage to be collected. With torch imported a full collection takes about a tenth of a second,
+    and a settled AutoBatch probes a larger size again and again.
+    """
     if error is not None:
         handling = sys.exc_info()[1]  # the caller's own, whose traceback isn't ours to drop
         keep = {id(each) for each in linked(handling, contexts=True)} if handling else set()
         for each in linked(error, contexts=True):
             if id(each) not in keep:
                 each.__traceback__ = None
-    collect_garbage(since)
+    gc.collect(1 if since == older_collections() else 2)
     for framework in _frameworks.imported():
         framework.empty_cache()
 

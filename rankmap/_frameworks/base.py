@@ -10,12 +10,14 @@ from contextlib import ExitStack
 from glob import escape, glob
 from importlib.util import find_spec
 from os import path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rankmap import _vendors
 from rankmap._core.errors import BindError
 from rankmap._core.text import setting
 from rankmap._frameworks.traces import Recorder, Unrecorded
+
+_F = TypeVar("_F", bound=Callable[..., object])
 
 
 class Limit(NamedTuple):
@@ -243,6 +245,10 @@ class Framework(ArrayLibrary):
     def activity(self, ordinal: int) -> object:
         """Figures that change when the pool is used."""
         return self.usage(ordinal)
+
+    def uncompiled(self, function: _F) -> _F:
+        """The function, kept from a compiler that would take whatever is called in its midst."""
+        return function
 
     def compiles_again(self) -> bool:
         """Whether code that it has compiled for one size is compiled once more, for all sizes."""

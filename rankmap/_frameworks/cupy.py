@@ -140,7 +140,7 @@ class Adapter(Framework):
                 f"CuPy's allocator is {self._allocators_name()}, and only a cupy.cuda.MemoryPool "
                 "tells its allocations.\nMeasure with such a pool, or use max_batch_size."
             )
-        return CupyRecorder(self._module, pool.total_bytes)
+        return CupyRecorder(self._module, pool)
 
     def has_lost_its_cap(self, ordinal: int) -> bool:
         return self.usage(ordinal).under_cap is None

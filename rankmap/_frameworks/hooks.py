@@ -3,63 +3,103 @@
 import math
 import re
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from rankmap._core.errors import CannotPredictError
 from rankmap._core.records import MIB
 from rankmap._core.text import size
-from rankmap._frameworks.pools import Pool, TorchRules, round_up
+from rankmap._frameworks.pools import Pool, TorchRules, in_pages
 from rankmap._frameworks.traces import MOST_BLOCKS, Block, Held, Line, Recorder, Site
 
 
 class CupyRecorder(Recorder):
-    """CuPy calls a hook only in the thread that set it. Other threads' arrays go unseen."""
+    """CuPy calls a hook only in the thread that set it, so its allocator is wrapped for others."""
 
-    def __init__(self, cupy: Any, total_bytes: Callable[[], int]) -> None:
+    def __init__(self, cupy: Any, pool: Any) -> None:
         super().__init__()
-        self._cupy, self._total_bytes = cupy, total_bytes
-        self._before = total_bytes()
-        self._taken = self._rounding = 0
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
+        self._cupy, self._pool, self._thread = cupy, pool, threading.get_ident()
+        self._before = self._total = pool.total_bytes()
+        self._rounding = 0
+        self._sites: dict[Site, Site] = {}  # one copy of each
+        self._lock = threading.RLock()
         methods = {
             "name": "rankmap",
             "alloc_postprocess": self._on_segment,
             "malloc_postprocess": self._on_block,
             "free_postprocess": self._on_free,
         }
-        plans = self._cupy.fft.config.get_plan_cache()
-        earlier = {key for key, _ in plans}
+        self._hook = type("Hook", (cupy.cuda.MemoryHook,), methods)()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        cuda, plans = self._cupy.cuda, self._cupy.fft.config.get_plan_cache()
+        earlier, allocator = {key for key, _ in plans}, cuda.get_allocator()
+        wrapper = partial(self._allocate, allocator)
+        vars(wrapper)["__self__"] = self._pool  # by which a budget finds the pool
         try:
-            with type("Hook", (self._cupy.cuda.MemoryHook,), methods)():
+            with suppress(ValueError):  # inside `using_allocator`, which is for this thread alone
+                cuda.set_allocator(wrapper)
+            with self._hook:
                 yield
         finally:
+            if cuda.get_allocator() is wrapper:
+                cuda.set_allocator(allocator)
             # An FFT's plan keeps its work area, and is of no use at another size.
             for key in {key for key, _ in plans} - earlier:
                 del plans[key]
 
+    def _allocate(self, allocator: Callable[[int], Any], nbytes: int) -> Any:
+        if threading.get_ident() == self._thread:
+            return allocator(nbytes)
+        with self._hook:
+            pointer = allocator(nbytes)
+        if not nbytes:
+            return pointer
+        cuda, owner = self._cupy.cuda, _Owner(pointer, weakref.WeakMethod(self._on_free))
+        memory = cuda.UnownedMemory(pointer.ptr, nbytes, owner, pointer.device_id)
+        return cuda.MemoryPointer(memory, 0)
+
     def _on_segment(self, mem_size: int, mem_ptr: int, **_: int) -> None:
         if mem_ptr:
-            self.addresses.append(mem_ptr)
-            self._taken += mem_size
-            if mem_size > MIB:
-                self._rounding += round_up(mem_size, 2 * MIB) - mem_size
+            with self._lock:
+                self.addresses.append(mem_ptr)
+                self._total += mem_size
+                self._rounding += in_pages(mem_size, 2 * MIB) - mem_size
 
     def _on_block(self, device_id: int, size: int, mem_ptr: int, **_: int) -> None:
-        if mem_ptr and len(self.trace.blocks) <= MOST_BLOCKS:
+        if not mem_ptr or len(self.trace.blocks) > MOST_BLOCKS:
+            return
+        site, stream = tuple(_calls(sys._getframe(1))), self._cupy.cuda.get_current_stream().ptr
+        with self._lock:
             self.ordinals.add(device_id)
-            stream = self._cupy.cuda.get_current_stream().ptr
-            self.trace.allocate(mem_ptr, Block(tuple(_calls(sys._getframe(1))), size, stream))
+            if (total := self._pool.total_bytes()) < self._total:
+                self._total = total
+                self.trace.give_back()
+            self.trace.allocate(mem_ptr, Block(self._sites.setdefault(site, site), size, stream))
 
     def _on_free(self, mem_ptr: int, **_: int) -> None:
-        self.trace.free(mem_ptr)
+        with self._lock:
+            self.trace.free(mem_ptr)
 
     def held(self) -> Held:
-        return Held(min(self._taken, self._total_bytes() - self._before), self._rounding)
+        return Held(self._pool.total_bytes() - self._before, self._rounding)
+
+
+class _Owner:
+    """It holds another thread's block, and tells the recorder of its end if that is there."""
+
+    def __init__(self, pointer: Any, on_free: Callable[[], Any]) -> None:
+        self._pointer, self._on_free = pointer, on_free
+
+    def __del__(self) -> None:
+        if on_free := self._on_free():
+            on_free(self._pointer.ptr)
 
 
 def _calls(frame: FrameType | None) -> Iterator[Line]:
@@ -116,6 +156,8 @@ class TorchRecorder(Recorder):
                 self.trace.free(entry["addr"])
             elif entry["action"] in ("segment_alloc", "segment_map"):
                 self.addresses.append(entry["addr"])
+            elif entry["action"] in ("segment_free", "segment_unmap"):
+                self.trace.give_back()
 
     def _check_the_model(self, most_held: int) -> None:
         pool, taken = Pool(self.rules), {}

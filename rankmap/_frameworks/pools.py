@@ -22,6 +22,13 @@ def round_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
 
 
+def in_pages(segment: int, page: int) -> int:
+    """What a segment takes of a driver that rounds up to pages, and packs small ones into them."""
+    if 2 * segment > page:
+        return round_up(segment, page)
+    return -(-page // (page // segment))
+
+
 @dataclass(frozen=True)
 class Rules:
     """CuPy's: a segment is as large as the request, and any piece may be cut."""
@@ -143,7 +150,7 @@ class Taken(NamedTuple):
 class Pool:
     """It starts empty. A `peak` above `limit` means that it would have run out.
 
-    The driver rounds a segment of over 1 MiB up to its `grain`, and packs smaller ones together.
+    `grain` is the driver's page.
     """
 
     def __init__(self, rules: Rules, limit: float = math.inf, grain: int = 1) -> None:
@@ -189,7 +196,7 @@ class Pool:
         return max(self._cost(segment) / (segment // size), size + lasting / max(1, len(blocks)))
 
     def _cost(self, segment: int) -> int:
-        return round_up(segment, self._grain) if segment > MIB else segment
+        return in_pages(segment, self._grain)
 
     def _new_segment(self, pieces: Pieces, size: int) -> tuple[int, int]:
         if page := self._rules.page_for(size):
@@ -214,8 +221,10 @@ class Pool:
         self.peak = max(self.peak, self.held)
 
     def _make_room(self, nbytes: int) -> None:
-        if not nbytes or self.held + nbytes <= self._limit:
-            return
+        if nbytes and self.held + nbytes > self._limit:
+            self.give_back()
+
+    def give_back(self) -> None:
         for pieces in self._pieces.values():
             if pieces.page:
                 self.held -= pieces.unmap_free_pages()

@@ -192,6 +192,9 @@ class Adapter(Framework):
             raise CannotPredictError(f"measure needs torch's memory history, and {obstacle}.")
         return TorchRecorder(self._gpus, ordinal)
 
+    def uncompiled(self, function: Any) -> Any:
+        return self._module.compiler.disable(function) if self.compiles_again() else function
+
     def compiles_again(self) -> bool:
         counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
         return bool(counters.get("frames"))

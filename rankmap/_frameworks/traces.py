@@ -25,6 +25,7 @@ class Trace:
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self.events: list[int] = []  # a block's place when it is made, and ~place when it is freed
+        self.give_backs: set[int] = set()  # the blocks before which the step emptied the cache
         self._places: dict[int, int] = {}  # of the live blocks, by address
 
     def allocate(self, address: int, block: Block) -> int:
@@ -39,6 +40,18 @@ class Trace:
         """A block from before the trace is passed over."""
         if address in self._places:
             self.events.append(~self._places.pop(address))
+
+    def give_back(self) -> None:
+        self.give_backs.add(len(self.blocks))
+
+    def without(self, stream: int) -> "Trace":
+        rest = Trace()
+        for event in self.events:
+            if event < 0:
+                rest.free(~event)
+            elif self.blocks[event].stream != stream:
+                rest.allocate(event, self.blocks[event])
+        return rest
 
     def peak(self) -> int:
         """The most bytes that were live at once."""

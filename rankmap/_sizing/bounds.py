@@ -10,6 +10,7 @@ from rankmap._sizing.laws import Law, constant, power
 
 _DEGREES = 1, 2, 3, 4
 _STEEPEST = 6  # a figure that grows faster than this power of n is taken for lawless
+_NEARLY = 1.15
 _FAR = 1e30  # beyond any machine, and no overflow
 
 
@@ -39,19 +40,23 @@ def _never_falls(values: Sequence[int]) -> bool:
 def _doubling(sizes: Sequence[int], values: Sequence[int]) -> Law | None:
     """A power of n that is rounded up to a power of two, as in a C++ vector or a pinned buffer."""
     first = values[0]
-    if not _never_falls(values) or any(v % first or (v // first).bit_count() > 1 for v in values):
+    doubled = [first << max(0, round(math.log2(value / first))) for value in values]
+    # A dictionary's table does a little more than double. Its plateaus tell it from a smooth law.
+    excess = max(max(a / b, b / a) for a, b in zip(values, doubled, strict=True))
+    has_a_plateau = len(set(values)) < len(values)
+    if not _never_falls(values) or excess > (_NEARLY if has_a_plateau else 1):
         return None
     for degree in reversed(_DEGREES):
-        scales = [value / n**degree for n, value in zip(sizes, values, strict=True)]
-        if max(scales) < 2 * min(scales):
+        scales = [value / n**degree for n, value in zip(sizes, doubled, strict=True)]
+        if doubled[-1] > first and max(scales) < 2 * min(scales):
             text = f"pow2({min(scales):.3g}·{power('n', degree)})"
-            return Law(text, partial(_doubled, first, min(scales), degree))
+            return Law(text, partial(_doubled, first, min(scales), degree, excess))
     return None
 
 
-def _doubled(first: int, scale: float, degree: int, n: int) -> int:
+def _doubled(first: int, scale: float, degree: int, margin: float, n: int) -> int:
     times: int = math.ceil(scale * min(n, _FAR) ** degree / first * (1 - 1e-12))
-    return first << max(0, times - 1).bit_length()
+    return math.ceil(margin * (first << max(0, times - 1).bit_length()))
 
 
 def _smooth(sizes: Sequence[int], values: Sequence[int]) -> Law | None:
@@ -128,7 +133,7 @@ def _other_curves(sizes: Sequence[int], values: Sequence[int]) -> Iterator[_Curv
             yield _curve(text, partial(_shape, slope, 0, degree, start), sizes, values)
         roots = [value ** (1 / degree) for value in values]
         slope, start = _line(sizes, roots, roots)
-        if slope > 0 and degree > 1:
+        if slope > 0 and degree > 1 and abs(start / slope) <= sizes[0]:  # else it is no halo
             scale, shift = slope**degree, start / slope
             text = f"{scale:.3g}·{power(f'(n{shift:+.1f})', degree)}"
             yield _curve(text, partial(_shape, scale, shift, degree, 0), sizes, values)

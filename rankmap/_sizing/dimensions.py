@@ -15,6 +15,7 @@ _STRIDES = 2, 3, 4, 5, 6, 8, 10, 16, 32, 64
 _CHUNKS = 20, 25, 50, 100, 128, 200, 250, 256, 500, 512, 1000, 1024, 2048, 4096, 8192, 10_000
 _FAST_PRIMES = (2, 3, 5), (2, 3, 5, 7), (2, 3, 5, 7, 11)  # what FFT libraries pad a length to
 _HIGHEST_EXPONENT = 64
+_FEWEST_HALVINGS = 6  # a smaller count that rises by 1 may as well be such as n // 200 + 3
 
 
 class Dimension(NamedTuple):
@@ -43,8 +44,8 @@ class Factor(NamedTuple):
         pair = self, other
         if any(len(set(each.values)) > 2 for each in pair):
             return not all(each.members[0][0].is_a_logarithm for each in pair)
-        if any(each.members[0][0].is_a_logarithm for each in pair):
-            return False
+        if any(3 * each.values[0] > 2 * each.values[-1] for each in pair):
+            return False  # that is a count, which rises by less
         return self.values.count(self.values[0]) == other.values.count(other.values[0])
 
 
@@ -53,7 +54,8 @@ def factors(sizes: Sequence[int]) -> list[Factor]:
     found: dict[tuple[int, ...], Factor] = {}
     for dimension in _dimensions(sizes[-1]):
         values = [dimension.at(n) for n in sizes]
-        if 0 < values[0] < values[-1]:
+        least = _FEWEST_HALVINGS if dimension.is_a_logarithm else 1
+        if least <= values[0] < values[-1]:
             unit = gcd(*values)
             shared = tuple(value // unit for value in values)
             found.setdefault(shared, Factor(shared, [])).members.append((dimension, unit))
@@ -75,9 +77,10 @@ def _dimensions(largest_trial: int) -> Iterator[Dimension]:
     for stride in _STRIDES:
         yield from (_divided(offset, stride) for offset in offsets)
     for chunk in _CHUNKS:
-        yield from (_divided(offset, chunk) for offset in (0, chunk - 1, chunk, 2 * chunk - 1))
+        for whole in range(0, _FEWEST_HALVINGS * chunk, chunk):
+            yield from (_divided(offset, chunk) for offset in (whole, whole + chunk - 1))
     # A loop that halves or doubles gains a turn at some point of each octave.
-    for offset in sorted(range(-12, 9), key=abs):
+    for offset in sorted(range(-6, 9), key=abs):
         for eighths in range(8, 16):
             yield Dimension(plus("⌈log₂ n⌉", offset), partial(_halvings, eighths, offset), True)
     if largest_trial <= _HIGHEST_EXPONENT:

@@ -13,6 +13,7 @@ _STEEPEST_TREND = 4
 _TRIFLE = 32 << 10  # bytes that come and go for no reason, such as a file's buffer
 _NOTABLE = 256 << 10
 _NOTABLE_PART = 0.02  # of a trial's peak
+_FEW_PAGES, _FEW_PAGES_PART = 3, 0.1  # too few to show a law, as for an FFT's tables
 _MOST_DOUBT = 0.25
 _MOST_ERROR = 0.03  # a law's doubt, as a part of the trial's peak
 
@@ -39,13 +40,19 @@ class Fitter:
         part = max(parts, default=0)
         return part if part >= _NOTABLE_PART else 0
 
-    def fit(self, values: Sequence[int], nbytes: Sequence[int], noise: int = 0) -> Verdict:
+    def fit(
+        self, values: Sequence[int], nbytes: Sequence[int], noise: int = 0, page: int = 0
+    ) -> Verdict:
         """The law of some figure of an allocation that took `nbytes` in all.
 
-        A gauge's figures may be off by `noise` for no reason.
+        A gauge's figures may be off by `noise` for no reason, or rounded up to a `page`.
         """
         part = self.part_of_the_peak(nbytes)
-        law = self._law(tuple(values), may_bound=bool(part), noise=noise)
+        if max(values) <= _FEW_PAGES * page and part < _FEW_PAGES_PART:
+            part = 0
+        law = self._law(tuple(values), may_bound=bool(part), noise=max(noise, page))
+        if law and page and law.at(self.sizes[0]) != law.at(self.sizes[-1]):
+            law = law._replace(doubt=max(law.doubt, page / 2 / max(values)))
         if law and law.doubt <= _MOST_DOUBT:
             return Verdict(law, law.doubt * part <= _MOST_ERROR)
         return Verdict(self._trend(values, max(nbytes)), not part)

@@ -10,7 +10,7 @@ from rankmap._sizing import unseen
 from rankmap._sizing.fitting import Fitter
 from rankmap._sizing.lines import Lines, name_of
 from rankmap._sizing.replay import Replay
-from rankmap._sizing.sites import groups_of
+from rankmap._sizing.sites import MAPPED, groups_of
 from rankmap._sizing.trials import Trial
 from rankmap._sizing.unseen import Unseen
 
@@ -55,11 +55,24 @@ class Observed:
             max(missed) + sum(each.trace.peak() for each in trial.pools.values())
             for trial, missed in zip(trials, self._missed_on_device, strict=True)
         ]
-        self.host = [
-            max(missed) + trial.host.trace.peak() if trial.host else trial.most_in_malloc
-            for trial, missed in zip(trials, self._missed_on_host, strict=True)
-        ]
+        self._on_the_host = self._host_traces()
+        self.host = [trial.most_in_malloc for trial in trials]
+        if self._on_the_host:
+            pairs = zip(self._on_the_host, self._missed_on_host, strict=True)
+            self.host = [trace.peak() + max(missed) for trace, missed in pairs]
         self.peaks = [*map(int.__add__, self.device, self.host)]
+
+    def _host_traces(self) -> list[Trace]:
+        """The driver maps what it gives a C solver too, but none of that is resident."""
+        trials, traces = self._trials, [each.host.trace for each in self._trials if each.host]
+        is_in_doubt = any(map(any, self._missed_on_device)) or any(each.kept for each in trials)
+        if not (traces and is_in_doubt):
+            return traces
+        unmapped = [trace.without(MAPPED) for trace in traces]
+        figures = zip(trials, unmapped, self._missed_on_host, strict=True)
+        if all(unseen.explains(trace.peak() + max(more), each) for each, trace, more in figures):
+            return unmapped
+        return traces
 
     def check_against_the_kernel(self, is_unified: bool) -> None:
         explained = []
@@ -80,17 +93,16 @@ class Observed:
             if any(trace.blocks for trace in traces):
                 rules = next(each.pools[name].rules for each in trials if name in each.pools)
                 pools[name] = self._replay(traces, rules, fitter, lines)
-        noise = self._grain if self._grain > 1 else 0
-        missed = unseen.laws_of(
-            trials, self._missed_on_device, noise, fitter, "the driver gave out"
-        )
+        page = self._grain if self._grain > 1 else 0
+        source = "the driver gave out"
+        missed = unseen.laws_of(trials, self._missed_on_device, fitter, source, page=page)
         device = Tier(pools, list(missed), self.device)
 
-        traces = [trial.host.trace for trial in trials if trial.host]
+        traces = self._on_the_host
         if not traces:
             return device, None
-        noise = unseen.MALLOC_NOISE
-        missed = unseen.laws_of(trials, self._missed_on_host, noise, fitter, "malloc gave out")
+        source, noise = "malloc gave out", unseen.MALLOC_NOISE
+        missed = unseen.laws_of(trials, self._missed_on_host, fitter, source, noise)
         replay = self._replay(traces, None, fitter, lines)
         return device, Tier({"malloc": replay}, list(missed), self.host)
 

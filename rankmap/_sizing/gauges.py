@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -91,14 +92,14 @@ class Look(NamedTuple):
 
 
 class Gauges:
-    """One trial's looks. A thread reads the driver meanwhile, for what a call frees again."""
+    """One trial's looks. A thread reads on meanwhile, for what a call frees again."""
 
-    def __init__(self, driver: Driver, recorders: Sequence[Recorder], polls_malloc: bool) -> None:
+    def __init__(self, driver: Driver, recorders: Sequence[Recorder]) -> None:
         self.looks: list[Look] = []
         self.most_held = [0] * len(recorders)  # by each recorder's pool
         self.most_in_malloc = 0
         self.most_in_use = 0  # of the resident memory at a look, without malloc's free pages
-        self._driver, self._recorders, self._polls_malloc = driver, recorders, polls_malloc
+        self._driver, self._recorders = driver, recorders
         self._malloc = Malloc()
         self._polled: list[int] = []
         self._malloc.trim()
@@ -129,6 +130,13 @@ class Gauges:
             rise = processes.own_bytes("VmRSS") - self.resident_before
         self.most_in_use = max(self.most_in_use, rise)
 
+    def kept_outside_the_pools(self) -> int:
+        """What the trial has left on the GPU once the caches are empty, if that can be told."""
+        if self._driver.counts_others:
+            return 0
+        pools = sum(each.held().nbytes for each in self._recorders)
+        return self._driver.held() - self._driver_before - pools
+
     def resident(self) -> int:
         """How far the resident memory rose.
 
@@ -141,9 +149,6 @@ class Gauges:
 
     @contextmanager
     def polling(self) -> Iterator[None]:
-        if not (self._driver.is_polled or self._polls_malloc):
-            yield
-            return
         stop = threading.Event()
         thread = OwnThread(target=self._poll, args=[stop], name="rankmap measure", daemon=True)
         try:
@@ -155,13 +160,16 @@ class Gauges:
                 thread.join()
 
     def _poll(self, stop: threading.Event) -> None:
-        while not stop.wait(_POLL_SECONDS):
+        pause = _POLL_SECONDS
+        while not stop.wait(pause):
             if not self.looks:
                 continue
+            start = time.thread_time()
+            in_use = wrapped(self._malloc.in_use() - self._malloc_before)
+            self.most_in_malloc = max(self.most_in_malloc, in_use)
+            # That walks the heap's free blocks, and nothing can allocate meanwhile.
+            pause = max(_POLL_SECONDS, 5 * (time.thread_time() - start))
             if self._driver.is_polled:
                 polled = self._polled  # a reading that a look overtakes is dropped
                 held = self._driver.held() - self._driver_before
                 polled[:] = [max([held, *polled])]
-            if self._polls_malloc:
-                in_use = wrapped(self._malloc.in_use() - self._malloc_before)
-                self.most_in_malloc = max(self.most_in_malloc, in_use)

@@ -9,12 +9,12 @@ from collections.abc import Hashable, Iterable
 
 from rankmap._core.records import MIB
 from rankmap._frameworks import Pieces, Taken
-from rankmap._sizing.sites import SMALL_OBJECTS
+from rankmap._sizing.sites import MAPPED, SMALL_OBJECTS
 
 _FIRST_THRESHOLD, _LAST_THRESHOLD = 128 << 10, 32 * MIB
 _TOP_PAD = 128 << 10  # the heap grows by this much more than it must
 _ENDLESS = 1 << 60
-_MAPPED = -1  # in place of an address
+_NOWHERE = -1  # in place of an address
 
 
 class Heap:
@@ -30,9 +30,9 @@ class Heap:
         size = max(32, (nbytes + 23) & ~15)  # with its header
         piece, address = self._pieces.smallest_for(size) or (0, 0)
         is_large = size >= self._threshold and address + size > self._top
-        if is_large or stream == SMALL_OBJECTS:  # Python maps its own arenas
+        if is_large or stream in (MAPPED, SMALL_OBJECTS):  # Python maps its own arenas
             self._mapped += size
-            address = _MAPPED
+            address = _NOWHERE
         else:
             self._pieces.remove(address)
             if piece > size:
@@ -42,7 +42,7 @@ class Heap:
         return Taken(self._pieces, address, size)
 
     def free(self, block: Taken) -> None:
-        if block.address == _MAPPED:
+        if block.address == _NOWHERE:
             self._mapped -= block.size
             if block.size <= _LAST_THRESHOLD:
                 self._threshold = max(self._threshold, block.size + 1)
@@ -51,6 +51,9 @@ class Heap:
         _, in_use = self._pieces.by_size[-1]
         if self._top + _TOP_PAD - in_use >= 2 * self._threshold:
             self._top = in_use
+
+    def give_back(self) -> None:
+        """A trace of the host has no such moment."""
 
     def cost_of_each(self, nbytes: int, some: Iterable[Taken]) -> float:
         return nbytes + 16

@@ -14,13 +14,13 @@ from rankmap._core.text import plain, ranges
 from rankmap._frameworks import Line, Site
 
 _RANKMAP = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LOOKS_AT_A_LINE = 2  # later turns of a loop seldom differ, and a look takes a while
+_FIRST_TURNS = 4  # a look takes a while, so after these a line gets one at each power of two
 
 
 def name_of(line: Line) -> str:
     """Such as `solver.py:14`."""
     if not line[0]:
-        return "a thread with no Python code"
+        return "a call with no Python code"
     return f"{plain(os.path.basename(line[0]))}:{line[1]}"
 
 
@@ -55,7 +55,9 @@ class Lines:
         def on_call(frame: FrameType, event: str, _: object) -> Any:
             if not self.is_own(frame.f_code.co_filename):
                 return None
-            looks.setdefault(frame.f_code, {})
+            if frame.f_code not in looks:
+                looks[frame.f_code] = {}
+                self._note_cached_functions(frame)
             return on_line
 
         def on_line(frame: FrameType, event: str, _: object) -> Any:
@@ -63,8 +65,8 @@ class Lines:
             code, number = frame.f_code, frame.f_lineno or 0
             key = number if event == "line" else -number  # a return is a place of its own
             counts = looks[code]
-            if (count := counts.get(key, 0)) < _LOOKS_AT_A_LINE:
-                counts[key] = count + 1
+            turn = counts[key] = counts.get(key, 0) + 1
+            if turn <= _FIRST_TURNS or not turn & (turn - 1):
                 look((last_file, last_number), (code.co_filename, key))
             last_file, last_number = code.co_filename, number
             return on_line
@@ -78,6 +80,15 @@ class Lines:
             for code, counts in looks.items():
                 self._ran.setdefault(code, set()).update(counts)
 
+    def _note_cached_functions(self, frame: FrameType) -> None:
+        """One that has its answers from before `measure` never runs, and that should show."""
+        for name in frame.f_code.co_names:
+            value: Any = frame.f_globals.get(name)
+            if type(value) is type(self.is_own):
+                code = getattr(value.__wrapped__, "__code__", None)
+                if code and self.is_own(code.co_filename):
+                    self._ran.setdefault(code, set())
+
     def never_ran(self) -> list[str]:
         """Such as `solver.py:20-22, 31`, for the user's functions that were called."""
         ran: dict[str, set[int]] = {}
@@ -85,19 +96,13 @@ class Lines:
         for code, numbers in self._ran.items():
             ran.setdefault(code.co_filename, set()).update(numbers, [code.co_firstlineno])
             if code.co_flags & inspect.CO_NEWLOCALS:  # else it is a module or a class
-                present.setdefault(code.co_filename, set()).update(_numbers_in(code))
+                lines = (number for _, _, number in code.co_lines() if number)
+                present.setdefault(code.co_filename, set()).update(lines)
         return [
             f"{plain(os.path.basename(file))}:{ranges(numbers - ran[file], most=12)}"
             for file, numbers in present.items()
             if numbers - ran[file]
         ]
-
-
-def _numbers_in(code: CodeType) -> Iterator[int]:
-    yield from (number for _, _, number in code.co_lines() if number)
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _numbers_in(each)
 
 
 def _home_of(step: Any) -> str:

@@ -1,5 +1,6 @@
 """`measure`: the trials, their checks, and the fit."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -64,6 +65,8 @@ def measure(step: Callable[[int], object], sizes: Iterable[int], comm: Comm = No
     with team.call("measure"):
         if not callable(step):
             raise TypeError(f"step is {step!r}; it must be a function that takes a size.")
+        if inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step):
+            raise TypeError(f"step is {step!r}, which runs nothing when it is called; wrap it.")
         ordered = _in_order(sizes)
         team.require_same(sizes=ordered)
         _require_a_spread(ordered)

@@ -54,6 +54,9 @@ class _Partial(dict[str, int]):
             ask_for_memray()
         raise KeyError(key)
 
+    def __repr__(self) -> str:
+        return f"<{super().__repr__()}, and the rest needs the measure extra>"
+
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in ("device", "host") else default
 

@@ -43,6 +43,10 @@ class Replay:
         blocks = [
             _Kind(group_of[n], each.nbytes, each.stream) for n, each in enumerate(trace.blocks)
         ]
+        for number, group in enumerate(self._groups):
+            for place in group.places if group.is_filled_out else ():
+                blocks[place] = _Kind(number, group.largest, blocks[place].stream)
+        self._give_backs = trace.give_backs - {len(blocks)}
         self._fullest: dict[int, int] = {}  # the block that fills a growing group, and that group
         self._events = self._with_growing_loops(trace.events, blocks)
         numbers = {kind: number for number, kind in enumerate(dict.fromkeys(blocks))}
@@ -134,6 +138,8 @@ class Replay:
                 continue
             group, nbytes, stream = self._kinds[self._kind_of[event]]
             size = sizes[self._kind_of[event]]
+            if event in self._give_backs:
+                pool.give_back()
             if nbytes is not None:
                 taken[event] = pool.take(size, stream)
             elif markups is not None and size:

@@ -13,7 +13,9 @@ from rankmap._frameworks import Site, Trace
 from rankmap._sizing.fitting import Fitter, Verdict
 from rankmap._sizing.laws import Law, constant
 
-SMALL_OBJECTS = -1  # in place of a stream: the block stands for all of a line's small objects
+# In place of a stream, on the host:
+SMALL_OBJECTS = -1  # the block stands for all of a line's small objects
+MAPPED = -2  # it isn't malloc's
 _MOST_SHAPES = 256
 _MOST_RANKS = 8
 _ELIDES_FROM = 256 << 10  # numpy computes in place of a temporary from this size on
@@ -28,6 +30,7 @@ class Group(NamedTuple):
     number: Law | None  # how many are live at once, if they are all alike
     total: Callable[[int], int]  # its most live bytes at a size
     is_sound: bool
+    is_filled_out: bool = False  # every block counts as the largest
 
 
 class _Run(NamedTuple):
@@ -45,11 +48,25 @@ def groups_of(traces: Sequence[Trace], fitter: Fitter) -> Iterator[Group]:
     for key in dict.fromkeys(key for runs in reversed(by_trial) for key in runs):
         site, is_small_objects = key
         runs = [each.get(key) or _Run({}, []) for each in by_trial]
-        for labels in _ways_to_sort(runs, is_small_objects):
-            groups = list(_fit(site, runs, labels, fitter))
-            if all(group.is_sound for group in groups):
-                break
-        yield from groups
+        yield from _best_groups(site, runs, is_small_objects, fitter)
+
+
+def _best_groups(
+    site: Site, runs: Sequence[_Run], is_small_objects: bool, fitter: Fitter
+) -> list[Group]:
+    for labels in _ways_to_sort(runs, is_small_objects):
+        groups = list(_fit(site, runs, labels, fitter))
+        if all(group.is_sound for group in groups):
+            return groups
+    # The last chunk of a loop has any size up to that of the others, so it is taken for a full one.
+    full = [
+        _Run(dict.fromkeys(run.nbytes, max(run.nbytes.values(), default=0)), run.events)
+        for run in runs
+    ]
+    (group,) = _fit(site, full, [dict.fromkeys(run.nbytes, 0) for run in runs], fitter)
+    if group.is_sound and all(len(set(run.nbytes.values())) <= 2 for run in runs):
+        return [group._replace(is_filled_out=True)]
+    return groups
 
 
 def _runs(trace: Trace) -> dict[tuple[Site, bool], _Run]:
@@ -65,23 +82,39 @@ def _runs(trace: Trace) -> dict[tuple[Site, bool], _Run]:
 def _ways_to_sort(runs: Sequence[_Run], is_small_objects: bool) -> Iterator[Labels]:
     """The most telling comes first."""
     if not is_small_objects:
-        if len({len(run.nbytes) for run in runs}) == 1:
-            # Each trial made as many, so they match in order.
-            shapes = list(zip(*(run.nbytes.values() for run in runs), strict=True))
-            if len(set(shapes)) <= _MOST_SHAPES:
-                yield [dict(zip(run.nbytes, shapes, strict=True)) for run in runs]
-        yield list(map(_by_rank, runs))
+        if labels := _in_order(runs):
+            yield labels
+        yield [_by_rank(run, set()) for run in runs]
+        sizes = [set(run.nbytes.values()) for run in runs]
+        if steady := set.intersection(*sizes):
+            yield [_by_rank(run, steady) for run in runs]
+        # The first trial lacks what the warm-up has cached. Fewer of one size is a shorter loop.
+        if len(sizes[0]) < len(sizes[1]) and (labels := _in_order(runs[1:])):
+            yield [{}, *labels]
     # Taking unlike blocks as one would hide a small one that grows faster. That is accepted only
     # where there are so many sizes that they must come from one array that changes.
     if is_small_objects or len(set(runs[-1].nbytes.values())) > _MOST_RANKS:
         yield [dict.fromkeys(run.nbytes, 0) for run in runs]
 
 
-def _by_rank(run: _Run) -> dict[int, Hashable]:
-    """The largest size matches the largest, and so on. Those past the first few are one group."""
-    sizes = sorted(set(run.nbytes.values()), reverse=True)[:_MOST_RANKS]
-    ranks = {nbytes: rank for rank, nbytes in enumerate(sizes)}
-    return {place: ranks.get(nbytes, _MOST_RANKS) for place, nbytes in run.nbytes.items()}
+def _in_order(runs: Sequence[_Run]) -> Labels:
+    """If each trial made as many blocks, they match in order."""
+    if len({len(run.nbytes) for run in runs}) > 1:
+        return []
+    shapes = list(zip(*(run.nbytes.values() for run in runs), strict=True))
+    if not 0 < len(set(shapes)) <= _MOST_SHAPES:
+        return []
+    return [dict(zip(run.nbytes, shapes, strict=True)) for run in runs]
+
+
+def _by_rank(run: _Run, steady: set[int]) -> dict[int, Hashable]:
+    """The largest size matches the largest, and so on. Those past the first few are one group.
+
+    The `steady` sizes, such as those of weights beside activations, match themselves.
+    """
+    sizes = sorted(set(run.nbytes.values()) - steady, reverse=True)[:_MOST_RANKS]
+    labels = {nbytes: -rank for rank, nbytes in enumerate(sizes)} | {each: each for each in steady}
+    return {place: labels.get(nbytes, -_MOST_RANKS) for place, nbytes in run.nbytes.items()}
 
 
 def _fit(site: Site, runs: Sequence[_Run], labels: Labels, fitter: Fitter) -> Iterator[Group]:
@@ -89,7 +122,7 @@ def _fit(site: Site, runs: Sequence[_Run], labels: Labels, fitter: Fitter) -> It
     most_live: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(runs))
     for trial, (run, label_of) in enumerate(zip(runs, labels, strict=True)):
         live: defaultdict[Hashable, int] = defaultdict(int)
-        for event in run.events:
+        for event in run.events if label_of else ():
             if event < 0:
                 live[label_of[~event]] -= run.nbytes[~event]
                 continue

@@ -1,5 +1,6 @@
 """Running the step at each size, on all ranks at once, under the recorders and the gauges."""
 
+import gc
 import resource
 import time
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from rankmap import _frameworks
-from rankmap._batching.retry import clear_up, collect_garbage, older_collections
+from rankmap._batching.retry import clear_up, older_collections
 from rankmap._core.errors import CannotPredictError
 from rankmap._core.records import Gpu
 from rankmap._core.text import host_name, numbered
@@ -22,6 +23,7 @@ from rankmap._sizing.lines import Lines
 # The second call may peak higher: what the first has kept is still there, and the cache is cut up.
 _CALLS = 2
 _PATIENCE_SECONDS = 15
+_OUTSIDE = "", 0  # in place of a line, before and after the step
 
 
 class Trial(NamedTuple):
@@ -31,6 +33,7 @@ class Trial(NamedTuple):
     most_in_malloc: int
     resident: int  # how far it rose
     resident_in_use: int  # the same between lines, and without malloc's free pages
+    kept: int  # on the GPU, besides what the pools keep
     neighbours: int  # what other ranks' pools took, where the driver's figure includes them
     in_children: int  # what the processes that it started and waited for have touched
 
@@ -49,6 +52,21 @@ def refusing_together(team: Team) -> Iterator[None]:
         raise CannotPredictError(complaint)
 
 
+@contextmanager
+def _keeping_garbage() -> Iterator[None]:
+    """Python collects by the count of objects, not by their bytes, so array code seldom does.
+
+    The recording's own objects would make it, and hide the arrays that a cycle holds.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Trials:
     """Its methods are collective."""
 
@@ -62,13 +80,13 @@ class Trials:
     ) -> None:
         self.lines = Lines(step)
         self._team, self._step, self._machine, self._gpu = team, step, machine, gpu
-        self._host = HostRecorder(memray, self.lines) if memray else None
+        self._host = HostRecorder(memray) if memray else None
         self._longest = 0.0
 
     def warm_up(self, n: int) -> None:
         """Imports, compiling and libraries' handles are paid for once, and aren't growth."""
         self._team.barrier()
-        self._call(n, 1, lambda after, before: None)
+        self._call(n, lambda after, before: None)
         clear_up()
 
     def run(self, n: int) -> Trial:
@@ -77,26 +95,34 @@ class Trials:
         with ExitStack() as files, ExitStack() as recording:
             with refusing_together(team):
                 pools = _frameworks.recorders(self._ordinal())
-                gauges = Gauges(driver, list(pools.values()), polls_malloc=self._host is None)
+                gauges = Gauges(driver, list(pools.values()))
                 for each in pools.values():
                     recording.enter_context(each.recording())
                 recording.enter_context(gauges.polling())
                 path = self._host and recording.enter_context(self._host.recording(files))
             # Where ranks share a gauge, none may move it while another reads its start.
             gauges.start()
-            team.barrier()
-            self._call(n, _CALLS, gauges.look)
+            look = gauges.look
+            for framework in _frameworks.imported():
+                look = framework.uncompiled(look)
+            recording.enter_context(_keeping_garbage())
+            for _ in range(_CALLS):
+                team.barrier()
+                self._call(n, look)
             resident, host = gauges.resident(), None
-            recording.close()
             neighbours = self._neighbours_pools(sum(gauges.most_held))
             clear_up(since=collections)
+            look(_OUTSIDE, _OUTSIDE)  # at what the step has kept
+            recording.close()
+            clear_up(since=older_collections())  # of what the recorders have let go
             with refusing_together(team):
                 for each, most_held in zip(pools.values(), gauges.most_held, strict=True):
                     each.check(most_held)
                 self._require_the_ranks_gpu(pools)
                 if self._host and path:
                     addresses = [address for each in pools.values() for address in each.addresses]
-                    host = self._host.read(path, addresses)
+                    lines = [(each.before[0], abs(each.before[1])) for each in gauges.looks]
+                    host = self._host.read(path, lines, addresses)
                     resident = max(resident, host.resident - gauges.resident_before)
         return Trial(
             pools,
@@ -105,21 +131,19 @@ class Trials:
             gauges.most_in_malloc,
             resident,
             gauges.most_in_use,
+            gauges.kept_outside_the_pools(),
             neighbours if driver.counts_others else 0,
             _touched_by_children() - children,
         )
 
-    def _call(self, n: int, times: int, look: Callable[[Line, Line], None]) -> None:
+    def _call(self, n: int, look: Callable[[Line, Line], None]) -> None:
         start = time.monotonic()
         try:
             with let_through():
-                look(("", 0), ("", 0))
-                for _ in range(times):
-                    collections = older_collections()
-                    with self.lines.following(look):
-                        self._step(n)
-                    collect_garbage(since=collections)
-                    look(("", 0), ("", 0))
+                look(_OUTSIDE, _OUTSIDE)
+                with self.lines.following(look):
+                    self._step(n)
+                look(_OUTSIDE, _OUTSIDE)
         except BaseException:
             # The other ranks may be waiting for this one inside their steps, where no vote comes.
             self._team.leave_within(_PATIENCE_SECONDS + 4 * self._longest)

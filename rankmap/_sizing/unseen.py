@@ -15,7 +15,8 @@ from rankmap._sizing.lines import name_of
 from rankmap._sizing.trials import Trial
 
 _PAGE = 2 * MIB  # in which NVIDIA's driver hands out memory
-MALLOC_NOISE = 256 << 10  # the recording's own buffers, and the rounding of mapped blocks
+_MOST_LOADS, _LARGEST_LOAD = 2, 32 * MIB
+MALLOC_NOISE = 256 << 10  # the recording's own buffers
 _KERNEL_NOISE = 2 * MIB  # huge pages, Python's arenas, and code that is read in
 _CHILDREN_NOISE = 16 * MIB
 _ADVICE = (
@@ -39,15 +40,20 @@ def grain_of(trials: Sequence[Trial]) -> int:
 
 def on_the_device(trials: Sequence[Trial], grain: int) -> list[list[int]]:
     """For each trial and each look, what the driver has given besides to the pools."""
-    levels, ends = [], []
+    levels = []
     for trial in trials:
         pools = [look.pools.nbytes + look.pools.rounding * (grain > 1) for look in trial.looks]
         # The driver was polled since the last look, when a pool may have held more.
         most = map(max, pools, [0, *pools])
         looks = zip(trial.looks, most, strict=False)
         levels.append([look.driver_since - held - trial.neighbours for look, held in looks])
-        ends.append(trial.looks[-1].driver - pools[-1] - trial.neighbours)
-    return _carried(levels, ends, grain)
+    kept = [trial.kept for trial in trials]
+    # A kernel is loaded when a size first needs it. That stays, so the share is less by it already.
+    loads = [place for place, nbytes in enumerate(kept) if nbytes > grain]
+    if len(loads) <= _MOST_LOADS and all(_PAGE < kept[each] <= _LARGEST_LOAD for each in loads):
+        for place in loads:
+            levels[place], kept[place] = [each - kept[place] for each in levels[place]], 0
+    return _carried(levels, kept, grain)
 
 
 def in_malloc(trials: Sequence[Trial]) -> list[list[int]]:
@@ -71,26 +77,34 @@ def _carried(levels: list[list[int]], ends: list[int], noise: int) -> list[list[
 
 
 def laws_of(
-    trials: Sequence[Trial], levels: list[list[int]], noise: int, fitter: Fitter, source: str
+    trials: Sequence[Trial],
+    levels: list[list[int]],
+    fitter: Fitter,
+    source: str,
+    noise: int = 0,
+    page: int = 0,
 ) -> Iterator[Unseen]:
-    """One for each line after which more was unseen, in the largest trial."""
+    """One for each line after which more was unseen, unless another has as much in every trial."""
     by_place: list[dict[Line, int]] = []
     for trial, of_the_trial in zip(trials, levels, strict=True):
         by_place.append({})
         for look, level in zip(trial.looks, of_the_trial, strict=True):
             by_place[-1][look.before] = max(level, by_place[-1].get(look.before, 0))
+    blur = max(noise, page)
     causes: dict[Line, Line] = {}
-    counted = levels[-1][0]
+    first_line = next((look.before for look in trials[-1].looks if look.before[0]), ("", 0))
+    counted, most = 0, max(levels[-1])
     for look, level in zip(trials[-1].looks, levels[-1], strict=True):
-        if level > counted + noise or level == max(levels[-1]) > counted + noise // 4:
-            causes.setdefault(look.before, look.after)
+        if level > counted + blur or level == most > counted + blur // 4:
+            causes.setdefault(look.before, look.after if look.after[0] else first_line)
             counted = level
         counted = min(counted, level)
-    for place, line in causes.items():
-        values = [each.get(place, 0) for each in by_place]
-        if max(values) <= noise:
+    lines = {tuple(each.get(place, 0) for each in by_place): line for place, line in causes.items()}
+    for values, line in lines.items():
+        others = (other for other in lines if other != values)
+        if max(values) <= blur or any(all(map(int.__le__, values, other)) for other in others):
             continue
-        law, is_sound = fitter.fit(values, values, noise)
+        law, is_sound = fitter.fit(values, values, noise, page)
         if not is_sound:
             raise CannotPredictError(
                 f"At {name_of(line)}, {source} memory that no hook saw, and it follows no law: "
@@ -105,19 +119,28 @@ def figures(sizes: Sequence[int], values: Sequence[int]) -> str:
     )
 
 
+def explains(nbytes: int, trial: Trial) -> bool:
+    """Whether that much accounts for all that became resident."""
+    return trial.resident <= nbytes + _KERNEL_NOISE
+
+
 def require_the_kernels_word(
     sizes: Sequence[int], trials: Sequence[Trial], explained: Sequence[int]
 ) -> None:
     """`explained` is the most that each trial can have touched of what was counted."""
-    between_lines = [trial.resident_in_use for trial in trials]
-    # Within a line, malloc's free pages count too, and those may be as many as it has in use.
-    for resident, slack in (between_lines, 0.1), ([trial.resident for trial in trials], 1):
+    gauges = [
+        ([trial.most_in_malloc for trial in trials], 2 * MALLOC_NOISE, 0.05),
+        ([trial.resident_in_use for trial in trials], _KERNEL_NOISE, 0.1),
+        # Within a line, malloc's free pages count too, and those may be as many as it has in use.
+        ([trial.resident for trial in trials], _KERNEL_NOISE, 1),
+    ]
+    for resident, noise, slack in gauges:
         excess = [*map(int.__sub__, resident, explained)]
-        allowed = [_KERNEL_NOISE + slack * each for each in explained]
+        allowed = [noise + slack * each for each in explained]
         is_beyond = excess[-1] > allowed[-1] and excess[-2] > allowed[-2] / 2
-        if is_beyond and excess[-1] - min(excess) > _KERNEL_NOISE / 2:
+        if is_beyond and excess[-1] - min(excess) > noise / 2:
             raise CannotPredictError(
-                f"The kernel saw step use memory that no hook did: {figures(sizes, excess)}.\nIt "
+                f"The kernel or malloc saw memory that no hook did: {figures(sizes, excess)}.\nIt "
                 "may be mapped through ctypes, or freed again within one call into a library. Use "
                 "max_batch_size, which tries real sizes."
             )

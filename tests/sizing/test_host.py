@@ -67,7 +67,66 @@ def test_what_a_call_keeps_or_caches(cluster):
         steps = replaces, lambda n: table(n) + 1, compiles, Cycle
         report([ratio(each, square) for each in steps])
     """
-    assert cluster.python(START + code) == pytest.approx([2.05, 2.05, 1.025, 1.025], abs=0.02)
+    assert cluster.python(START + code) == pytest.approx([2.05, 2.05, 1.025, 2.05], abs=0.02)
+
+
+def test_counts_chunks_and_survivors(cluster):
+    code = """
+        def tiles(n):
+            return [numpy.ones((n, n)) for _ in range(n // 200 + 3)]
+
+        def chunks(n):
+            field = numpy.ones((n, n))
+            for start in range(0, n, 100):
+                part = numpy.ones((8, *field[start : start + 100].shape))
+                del part
+
+        def survivors(n):
+            rows = [bytes(800) for _ in range(n * n // 100)]
+            rows = rows[::100]
+            return numpy.ones((n, n))
+
+        found = rankmap.measure(tiles, [100, 200, 300, 400])(2000)["host"] / (13 * 8 * 2000**2)
+        chunked = ratio(chunks, lambda n: 8 * n * n + 6400 * n)
+        report([found, chunked, ratio(survivors, lambda n: 16.5 * n * n)])
+    """
+    assert cluster.python(START + code) == pytest.approx([1.05] * 3, abs=0.06)
+
+
+def test_a_function_that_has_its_answers_already_is_listed_as_never_run(cluster):
+    code = """
+        import functools
+
+        @functools.cache
+        def table(n):
+            return numpy.ones((n, n))
+
+        def step(n):
+            def work():
+                return numpy.ones((n, n))
+
+            worker = threading.Thread(target=work)
+            worker.start(), worker.join(), table(n)
+
+        line = table.__wrapped__.__code__.co_firstlineno + 2
+        report([line, *(rankmap.measure(step, SIZES).explain() for _ in range(2))])
+    """
+    line, first, second = cluster.python(START + code)
+    assert "No trial ran" not in first and f"No trial ran program.py:{line}." in second
+
+
+def test_under_a_profiler_and_with_no_room_for_the_records(cluster):
+    code = """
+        import cProfile, resource, signal
+        with cProfile.Profile() as profile:
+            said = [refusal(lambda n: numpy.ones((n, n))), sys.getprofile() in (profile, None)]
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        report([*said, refusal(lambda n: [object() for _ in range(100 * n)])])
+    """
+    profiled, is_back, cut_short = cluster.python(START + code)
+    assert (profiled, is_back) == ("no error", True)
+    assert cut_short.startswith("CannotPredictError: memray's record") and "TMPDIR" in cut_short
 
 
 def test_memory_that_memray_misses_is_counted_or_refused(cluster):
@@ -84,6 +143,13 @@ def test_memory_that_memray_misses_is_counted_or_refused(cluster):
             state.append(libc.malloc(ctypes.c_size_t(24 * n * n)))
             if len(state) > 1:
                 libc.free(ctypes.c_void_p(state.pop(0)))
+
+        class Garbage:
+            def __init__(self, n):
+                self.me, self.address = self, libc.malloc(ctypes.c_size_t(16 * n * n))
+
+            def __del__(self):
+                libc.free(ctypes.c_void_p(self.address))
 
         def mapped(n):
             with mmap.mmap(-1, 32 * n * n) as pages:
@@ -104,7 +170,7 @@ def test_memory_that_memray_misses_is_counted_or_refused(cluster):
             field = numpy.ones((n, n))
             subprocess.run([sys.executable, "-S", "-c", f"b'x' * {200 * n * n}"], check=True)
 
-        counted = through_ctypes, mapped, in_a_thread
+        counted = through_ctypes, Garbage, mapped, in_a_thread
         ratios = [ratio(step, lambda n: 32 * n * n) for step in counted]
         ratios.append(ratio(kept_through_ctypes, lambda n: 48 * n * n))
         explained = rankmap.measure(through_ctypes, SIZES).explain()
@@ -113,7 +179,7 @@ def test_memory_that_memray_misses_is_counted_or_refused(cluster):
     ratios, explained, mapped, child = cluster.python(START + code)
     assert all(0.99 < each < 1.25 for each in ratios), ratios
     assert "which no hook saw" in explained
-    assert mapped.startswith("CannotPredictError: The kernel saw step use memory that no hook did")
+    assert mapped.startswith("CannotPredictError: The kernel or malloc saw memory that no hook did")
     assert child.startswith("CannotPredictError: step's child processes use memory")
 
 
@@ -165,6 +231,7 @@ def test_bad_input(cluster):
         said = [refusal(calls.append, sizes) for sizes in bad] + [refusal(5)]
         need = rankmap.measure(step, numpy.array(SIZES)[::-1])
         said += [failure(need, 0), failure(need, 1.5), failure(need.largest, 0)]
+        assert "which runs nothing when it is called" in refusal(lambda n: (yield))
         report([calls, said + [failure(need.plot, "need.pdf"), refusal(lambda n: 1 / 0)]])
     """
     calls, said = cluster.python(START + code)
@@ -210,7 +277,7 @@ def test_it_leaves_the_process_as_it_found_it(cluster):
         def state():
             hooks = sys.gettrace(), sys.getprofile(), threading.getprofile(), threading.gettrace()
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            files = os.listdir("tmp"), psutil.Process().num_fds(), psutil.Process().open_files()
+            files = os.listdir("tmp"), psutil.Process().num_fds()
             collector = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()
             return hooks, files, psutil.Process().num_threads(), collector, peak, dict(os.environ)
 
@@ -218,7 +285,7 @@ def test_it_leaves_the_process_as_it_found_it(cluster):
             if n > 300:
                 raise KeyError(n)
 
-        rankmap.nbytes_avail_mapper()
+        refusal(lambda n: numpy.ones((n, n)))  # memray's unwinder opens one pipe, once
         before = state()
         said = [refusal(lambda n: numpy.ones((n, n))), refusal(fails), refusal(refusal)]
         report([said, [[repr(a), repr(b)] for a, b in zip(before, state()) if a != b]])

@@ -74,6 +74,15 @@ def test_figures_that_scatter_get_a_bound(smooth, seed):
     assert 0.98 <= law.at(3500) / smooth(3500) < 3
 
 
+def test_figures_in_pages_that_are_too_coarse_are_not_trusted():
+    page = 2 << 20
+    for scale, is_sound in (32, False), (1024, True):
+        values = [-(-scale * n * n // page) * page for n in UNEVEN]
+        verdict = Fitter(UNEVEN, values).fit(values, values, page=page)
+        assert verdict.is_sound == is_sound
+    assert 1 <= verdict.law.at(5000) / (1024 * 5000**2) < 1.25
+
+
 def test_a_buffer_that_doubles():
     law, is_sound = fitted(EVEN, lambda n: pow2(24 * n**3))
     assert is_sound and all(1 <= law.at(n) / pow2(24 * n**3) <= 2 for n in range(129, 2000, 7))

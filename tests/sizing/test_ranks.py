@@ -25,6 +25,7 @@ def test_a_step_that_communicates_and_ranks_that_differ(cluster, transport):
             numpy.ones((n * 7919 % 11 + 1 if rank == 1 else 1, n, n))
 
         def fails(n):
+            job.from_all(n)
             if rank == 2 and n > 300:
                 raise KeyError(n)
 

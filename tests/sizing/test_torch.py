@@ -83,6 +83,20 @@ def test_backward_is_counted_and_nothing_stays_switched_on(gpu):
     assert "CannotPredictError: measure needs torch's memory history, and the program is" in said
 
 
+@pytest.mark.slow
+def test_cycles_and_a_compiled_function(gpu):
+    code = """
+        class Solver:
+            def __init__(self, n):
+                self.field, self.apply = xp.empty(n, n), self.__init__
+
+        compiled = torch.compile(lambda field: field * 2, backend="eager")
+        steps = Solver, lambda n: compiled(xp.empty(n, n))
+        report([rankmap.measure(step, SIZES)(8192)["device"] / (8 * 8192**2) for step in steps])
+    """
+    assert gpu.python(START + code) == [2, 2]
+
+
 def test_an_allocator_with_no_history_is_refused(gpu):
     code = "        report(failure(rankmap.measure, lambda n: xp.empty(n, n), SIZES))"
     said = gpu.python(START + code, PYTORCH_ALLOC_CONF="backend:cudaMallocAsync")

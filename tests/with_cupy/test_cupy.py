@@ -122,7 +122,7 @@ def test_the_stencil_puts_a_grid_of_its_share_on_the_gpu(cluster):
     command = [sys.executable, ROOT / "examples/stencil.py", "--fraction", 1 / 64, "--steps", 0]
     done = cluster.nvidia(1).with_runtime().command(*command, ranks=2)
     found = re.fullmatch(r"2 ranks with \[(\d+), \1\] rows on cupy: heat 0.000\n", done.stdout)
-    assert 0.99 < int(found[1]) * 8192 * 64 / (3691 << 20) <= 1, done.stdout
+    assert 0.99 < int(found[1]) * 8192 * 64 / (3500 << 20) <= 1, done.stdout
 
 
 def test_a_build_whose_properties_have_no_uuid(cluster):

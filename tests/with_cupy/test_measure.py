@@ -76,7 +76,8 @@ def test_what_the_hook_misses_is_counted_from_the_driver(cluster, processes):
             cuda.cudaFree(pointer)
 
         def in_a_thread(n):
-            field = xp.empty(n, n)
+            xp.empty(3, n, n)  # the worker's array comes from the cache, which no driver sees
+            field = xp.empty(4, n, n)
             worker = threading.Thread(target=xp.empty, args=(3, n, n))
             worker.start()
             worker.join()
@@ -85,14 +86,30 @@ def test_what_the_hook_misses_is_counted_from_the_driver(cluster, processes):
             cuda.cudaFree(in_c((n * 7919 % 11 + 1) * 8 * n * n))
 
         needs = [rankmap.measure(step, SIZES) for step in (c_solver, in_a_thread)]
-        ratios = [need(12_000)["device"] / (32 * 12_000**2) for need in needs]
-        c_solver(needs[0].largest())
+        ratios = [needs[0](12_000)["device"] / (32 * 12_000**2), needs[0](12_000)["host"] / GIB + 1]
+        for step, need in zip((c_solver, in_a_thread), needs):
+            step(need.largest())
+            xp.give_back()
+        assert cupy.cuda.get_allocator() == pool.malloc
         report([ratios, needs[0].explain(), failure(rankmap.measure, erratic, SIZES)])
     """
     ratios, explained, said = on(cluster, **processes).python(START + code)
     assert ratios == pytest.approx([1.005] * 2, abs=0.005)
     assert "24·n², which no hook saw" in explained
     assert said.startswith("CannotPredictError: At program.py:") and "no hook saw" in said
+
+
+def test_a_kernel_that_a_later_size_loads_is_no_growth(cluster):
+    code = """
+        loaded = []
+        def step(n):
+            if n > 1500 and not loaded:
+                loaded.append(in_c(8 * MIB))
+            xp.empty(n, n)
+        report(rankmap.measure(step, SIZES)(8000))
+    """
+    need = on(cluster).python(START + code)
+    assert need["device"] == 8 * 8000**2 and need["host"] < 1 << 20
 
 
 def test_the_host_may_be_what_limits_it(cluster):
