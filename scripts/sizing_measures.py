@@ -29,12 +29,12 @@ def host_need(machines):
 
     ours, peers, costs, refused = {}, {}, {}, []
     for name in WORKLOADS:
-        (predicted, traced, untraced), real = run(name, "measure"), run(name, "real")
-        peers[name], costs[name] = run(name, "power") / real - 1, traced / untraced
+        (predicted, traced, untraced, power), real = run(name, "measure"), run(name, "real")
+        costs[name] = traced / untraced
         if isinstance(predicted, str):
             refused.append(name)
         else:
-            ours[name] = predicted / real - 1
+            ours[name], peers[name] = predicted / real - 1, power / real - 1
 
     def within(errors):
         return sum(-0.02 <= error <= 0.1 for error in errors.values())
@@ -111,19 +111,12 @@ def solvers_on_the_stand_in(library):
     rankmap.bind()
     xp, found = solvers.{library}(), []
     for function in solvers.SOLVERS.values():
-        n = rankmap.measure(lambda n: function(xp, n), function.sizes).largest()
-        limit = solvers.true_limit(xp, function, n // 2)
-        small, large, taken = function.sizes[0], function.sizes[-1], []
-        for size in small, large:
-            share = rankmap.nbytes_avail_mapper()["device"]
-            free = rankmap.memory().free
-            function(xp, size)
-            taken.append(free - rankmap.memory().free)
-            solvers.runs(xp, function, 8)
-        power = max(1, math.log(taken[1] / taken[0]) / math.log(large / small))
-        peers = int(large * (share / taken[1]) ** (1 / power))
-        runs = [solvers.runs(xp, function, each) for each in (n, min(peers, 4 * limit))]
-        found.append([runs[0], n / limit, runs[1], peers / limit])
+        need = rankmap.measure(lambda n: function(xp, n), function.sizes)
+        n, share = need.largest(), rankmap.nbytes_avail_mapper()["device"]
+        runs, limit = solvers.runs(xp, function, n), solvers.true_limit(xp, function, n // 2)
+        (small, *_, large), (low, *_, high) = function.sizes, need._demand.device.trials
+        peers = int(large * (share / high) ** (math.log(large / small) / math.log(high / low)))
+        found.append([runs, n / limit, peers <= limit, peers / limit])
     report(found)
     """
     wheels = Path(sysconfig.get_path("purelib"), "nvidia").glob("*/lib")

@@ -201,27 +201,25 @@ def rise(step, n):
 
 
 def predict(step):
-    """The bytes at the target, or the refusal; and the seconds of it all and of untraced trials."""
+    """The bytes at the target or the refusal, the seconds of that and of untraced trials, and what
+    a power of n through the first and the last trial's peak gives.
+    """
     start = time.perf_counter()
     for n in step.sizes:
         step(n)
     middle = time.perf_counter()
     try:
-        answer = rankmap.measure(step, step.sizes)(step.target)["host"]
+        need = rankmap.measure(step, step.sizes)
     except rankmap.CannotPredictError as error:
-        answer = str(error)
-    return answer, time.perf_counter() - middle, middle - start
+        return str(error), time.perf_counter() - middle, middle - start, None
+    seconds = time.perf_counter() - middle
+    (small, *_, large), (low, *_, high) = step.sizes, need._demand.host.trials
+    power = high * (step.target / large) ** (numpy.log(high / low) / numpy.log(large / small))
+    return need(step.target)["host"], seconds, middle - start, power
 
 
 if __name__ == "__main__":
     step, mode = WORKLOADS[sys.argv[1]], sys.argv[2]
     step(step.sizes[0])
-    if mode == "real":
-        found = rise(step, step.target)
-    elif mode == "power":  # the peer: a power of n through two trials
-        small, large = step.sizes[0], step.sizes[-1]
-        low, high = (max(1, rise(step, n)) for n in (small, large))
-        found = high * (step.target / large) ** (numpy.log(high / low) / numpy.log(large / small))
-    else:
-        found = predict(step)
+    found = rise(step, step.target) if mode == "real" else predict(step)
     print(json.dumps(found))

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from itertools import pairwise
 
 from rankmap import _frameworks
+from rankmap._batching.retry import clear_up
 from rankmap._core.errors import CannotPredictError, whole_number
 from rankmap._core.records import MIB
 from rankmap._core.text import count, size
@@ -134,6 +135,7 @@ def _run(team: Team, runner: Trials, sizes: list[int]) -> list[Trial]:
         for n in sizes:
             advance(f"n = {n}")
             trials.append(runner.run(n))
+        clear_up()  # in full, for what a trial has replaced
         return trials
 
 

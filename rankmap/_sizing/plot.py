@@ -46,4 +46,4 @@ def _label(axes: Any, name: str, span: float) -> None:
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_formatter(FuncFormatter(lambda n, _: size(int(n)).replace(".0", "")))
     axes.grid(alpha=0.3)
-    axes.legend(loc="best", fontsize=9)
+    axes.legend(loc="lower right", fontsize=9, framealpha=1)

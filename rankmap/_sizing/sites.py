@@ -5,8 +5,8 @@ are sorted into groups. A group has one law for the size of its blocks, and one 
 of them are live at once.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from rankmap._frameworks import Site, Trace
@@ -40,7 +40,7 @@ class _Run(NamedTuple):
     events: list[int]
 
 
-Labels = list[dict[int, Hashable]]  # for each trial, each place's group
+Labels = list[dict[int, int]]  # for each trial, each place's group
 
 
 def groups_of(traces: Sequence[Trace], fitter: Fitter) -> Iterator[Group]:
@@ -75,7 +75,9 @@ def _runs(trace: Trace) -> dict[tuple[Site, bool], _Run]:
     for event in trace.events:
         if event >= 0:
             run_of[event].nbytes[event] = trace.blocks[event].nbytes
-        run_of[max(event, ~event)].events.append(event)
+            run_of[event].events.append(event)
+        else:
+            run_of[~event].events.append(event)
     return runs
 
 
@@ -102,12 +104,14 @@ def _in_order(runs: Sequence[_Run]) -> Labels:
     if len({len(run.nbytes) for run in runs}) > 1:
         return []
     shapes = list(zip(*(run.nbytes.values() for run in runs), strict=True))
-    if not 0 < len(set(shapes)) <= _MOST_SHAPES:
+    numbers = {shape: number for number, shape in enumerate(dict.fromkeys(shapes))}
+    if not 0 < len(numbers) <= _MOST_SHAPES:
         return []
-    return [dict(zip(run.nbytes, shapes, strict=True)) for run in runs]
+    labels = [numbers[shape] for shape in shapes]
+    return [dict(zip(run.nbytes, labels, strict=True)) for run in runs]
 
 
-def _by_rank(run: _Run, steady: set[int]) -> dict[int, Hashable]:
+def _by_rank(run: _Run, steady: set[int]) -> dict[int, int]:
     """The largest size matches the largest, and so on. Those past the first few are one group.
 
     The `steady` sizes, such as those of weights beside activations, match themselves.
@@ -118,23 +122,31 @@ def _by_rank(run: _Run, steady: set[int]) -> dict[int, Hashable]:
 
 
 def _fit(site: Site, runs: Sequence[_Run], labels: Labels, fitter: Fitter) -> Iterator[Group]:
-    largest: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(runs))
-    most_live: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(runs))
-    for trial, (run, label_of) in enumerate(zip(runs, labels, strict=True)):
-        live: defaultdict[Hashable, int] = defaultdict(int)
-        for event in run.events if label_of else ():
-            if event < 0:
-                live[label_of[~event]] -= run.nbytes[~event]
-                continue
-            label, nbytes = label_of[event], run.nbytes[event]
-            live[label] += nbytes
-            largest[label][trial] = max(largest[label][trial], nbytes)
-            most_live[label][trial] = max(most_live[label][trial], live[label])
+    figures = [_figures(run, label_of) for run, label_of in zip(runs, labels, strict=True)]
     places = defaultdict(list)
     for place, label in labels[-1].items():
         places[label].append(place)
-    for label in largest:
-        yield _group(site, places[label], largest[label], most_live[label], fitter)
+    for label in dict.fromkeys(label for largest, _ in figures for label in largest):
+        sizes = [largest[label] for largest, _ in figures]
+        most_live = [live[label] for _, live in figures]
+        yield _group(site, places[label], sizes, most_live, fitter)
+
+
+def _figures(run: _Run, label_of: dict[int, int]) -> tuple[Counter[int], Counter[int]]:
+    """Each group's largest block, and its most live bytes."""
+    largest, live, most = (dict.fromkeys(label_of.values(), 0) for _ in range(3))
+    sizes = run.nbytes
+    for event in run.events if label_of else ():
+        if event < 0:
+            live[label_of[~event]] -= sizes[~event]
+            continue
+        label, nbytes = label_of[event], sizes[event]
+        live[label] += nbytes
+        if live[label] > most[label]:
+            most[label] = live[label]
+        if nbytes > largest[label]:
+            largest[label] = nbytes
+    return Counter(largest), Counter(most)
 
 
 def _group(

@@ -170,6 +170,7 @@ def test_a_claim_is_kept_by_all_ranks_or_by_none(cluster):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_measuring(cluster, transport):
     code = """
+        import gc
         from tests.faults import at_every_step, at_random_moments
 
         def measure():
@@ -177,6 +178,9 @@ def test_measuring(cluster, transport):
 
         with rankmap.testing.simulate("1x8GiB"):
             calls = [measure, measure().largest]
+            gc.freeze()  # or each round would walk all of torch's objects
+            if "torch" in sys.modules:  # and memray would patch all of its libraries
+                sys.modules["memray"] = None
             assert min(at_random_moments(comm, call, 0, 20) for call in calls) >= 5
             report([at_every_step(comm, call, 0) for call in calls])
     """

@@ -37,7 +37,7 @@ LOOSE = "pairs", "sparse_lu", "selection"  # refused, or high
     [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in WORKLOADS],
 )
 def test_a_workload_at_35_times_the_trials(cluster, name):
-    (predicted, _, _), real = (of_a_workload(cluster, name, mode) for mode in ("measure", "real"))
+    (predicted, *_), real = (of_a_workload(cluster, name, mode) for mode in ("measure", "real"))
     if name == "branch":
         assert 0.45 < predicted / real < 0.55
     elif name in LOOSE:
