@@ -84,7 +84,10 @@ def laws_of(
     noise: int = 0,
     page: int = 0,
 ) -> Iterator[Unseen]:
-    """One for each line after which more was unseen, unless another has as much in every trial."""
+    """One for each line after which more was unseen, since any of them may overtake the rest.
+
+    One that follows no law is passed over if another has as much in every trial.
+    """
     by_place: list[dict[Line, int]] = []
     for trial, of_the_trial in zip(trials, levels, strict=True):
         by_place.append({})
@@ -101,16 +104,16 @@ def laws_of(
         counted = min(counted, level)
     lines = {tuple(each.get(place, 0) for each in by_place): line for place, line in causes.items()}
     for values, line in lines.items():
-        others = (other for other in lines if other != values)
-        if max(values) <= blur or any(all(map(int.__le__, values, other)) for other in others):
+        if max(values) <= blur:
             continue
         law, is_sound = fitter.fit(values, values, noise, page)
-        if not is_sound:
+        if is_sound:
+            yield Unseen(line, law)
+        elif not any(all(map(int.__le__, values, other)) for other in lines if other != values):
             raise CannotPredictError(
                 f"At {name_of(line)}, {source} memory that no hook saw, and it follows no law: "
                 f"{figures(fitter.sizes, values)}.\n{_ADVICE}"
             )
-        yield Unseen(line, law)
 
 
 def figures(sizes: Sequence[int], values: Sequence[int]) -> str:

@@ -99,6 +99,18 @@ def test_what_the_hook_misses_is_counted_from_the_driver(cluster, processes):
     assert said.startswith("CannotPredictError: At program.py:") and "no hook saw" in said
 
 
+def test_an_unseen_phase_that_overtakes(cluster):
+    code = """
+        def step(n):
+            for_a_table = in_c(40_000 * n)
+            cuda.cudaFree(for_a_table)
+            for_pairs = in_c(8 * n * n)
+            cuda.cudaFree(for_pairs)
+        report(rankmap.measure(step, SIZES)(20_000)["device"])
+    """
+    assert on(cluster).python(START + code) == 8 * 20_000**2
+
+
 def test_a_kernel_that_a_later_size_loads_is_no_growth(cluster):
     code = """
         loaded = []
