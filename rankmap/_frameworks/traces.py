@@ -1,7 +1,7 @@
 """What a trial of `measure` allocated, and what a framework must do to record that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -44,12 +44,18 @@ class Trace:
     def give_back(self) -> None:
         self.give_backs.add(len(self.blocks))
 
-    def without(self, stream: int) -> "Trace":
+    def kept(self) -> list[int]:
+        """The places of the blocks that were never freed."""
+        return list(self._places.values())
+
+    def without(self, places: Set[int]) -> "Trace":
+        if not places:
+            return self
         rest = Trace()
         for event in self.events:
             if event < 0:
                 rest.free(~event)
-            elif self.blocks[event].stream != stream:
+            elif event not in places:
                 rest.allocate(event, self.blocks[event])
         return rest
 

@@ -10,7 +10,7 @@ from rankmap._sizing import unseen
 from rankmap._sizing.fitting import Fitter
 from rankmap._sizing.lines import Lines, name_of
 from rankmap._sizing.replay import Replay
-from rankmap._sizing.sites import MAPPED, groups_of
+from rankmap._sizing.sites import MAPPED, groups_of, without_one_offs
 from rankmap._sizing.trials import Trial
 from rankmap._sizing.unseen import Unseen
 
@@ -68,7 +68,12 @@ class Observed:
         is_in_doubt = any(map(any, self._missed_on_device)) or any(each.kept for each in trials)
         if not (traces and is_in_doubt):
             return traces
-        unmapped = [trace.without(MAPPED) for trace in traces]
+        unmapped = [
+            trace.without(
+                {place for place, each in enumerate(trace.blocks) if each.stream == MAPPED}
+            )
+            for trace in traces
+        ]
         figures = zip(trials, unmapped, self._missed_on_host, strict=True)
         if all(unseen.explains(trace.peak() + max(more), each) for each, trace, more in figures):
             return unmapped
@@ -84,7 +89,7 @@ class Observed:
             explained.append(host + on_the_gpu * (is_unified or trial.host.maps_the_gpu))
         unseen.require_the_kernels_word(self._sizes, self._trials, explained)
 
-    def fit(self, lines: Lines) -> tuple[Tier, Tier | None]:
+    def fit(self, lines: Lines, has_company: bool) -> tuple[Tier, Tier | None]:
         """The device's, and the host's if it was recorded."""
         trials, fitter = self._trials, Fitter(self._sizes, self.peaks)
         pools = {}
@@ -98,7 +103,7 @@ class Observed:
         missed = unseen.laws_of(trials, self._missed_on_device, fitter, source, page=page)
         device = Tier(pools, list(missed), self.device)
 
-        traces = self._on_the_host
+        traces = without_one_offs(self._on_the_host, has_company)
         if not traces:
             return device, None
         source, noise = "malloc gave out", unseen.MALLOC_NOISE

@@ -82,7 +82,7 @@ def measure(step: Callable[[int], object], sizes: Iterable[int], comm: Comm = No
         is_blind = memray is None and (gpu is None or machine.simulated)
         _require_growth(team, ordered, observed.peaks, is_blind)
         with refusing_together(team):
-            device, host = observed.fit(runner.lines)
+            device, host = observed.fit(runner.lines, has_company=team.size > 1)
         host_is_device = bool(machine.simulated and gpu and not device.replays)
         demand = Demand(ordered, device, host, observed.host, host_is_device)
         return Need(demand, room_of(team), runner.lines, comm)
@@ -159,7 +159,7 @@ def _progress(team: Team, total: int) -> Iterator[Callable[[str], None]]:
 
 def _require_growth(team: Team, sizes: list[int], peaks: list[int], is_blind: bool) -> None:
     """Collective. One rank's growth is enough, since another may only hand out the work."""
-    _, (growth, any_is_blind), _ = team.reduce([max(peaks) - peaks[0], is_blind])
+    _, (growth, any_is_blind), _ = team.reduce([max(peaks) - min(peaks), is_blind])
     if growth >= _LEAST_GROWTH or any_is_blind:
         return
     # Taking the need to grow with the square keeps the advice safe for most steps.

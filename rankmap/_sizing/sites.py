@@ -18,6 +18,7 @@ SMALL_OBJECTS = -1  # the block stands for all of a line's small objects
 MAPPED = -2  # it isn't malloc's
 _MOST_SHAPES = 256
 _MOST_RANKS = 8
+_LARGEST_ONE_OFF = 3 << 19
 _ELIDES_FROM = 256 << 10  # numpy computes in place of a temporary from this size on
 
 
@@ -41,6 +42,27 @@ class _Run(NamedTuple):
 
 
 Labels = list[dict[int, int]]  # for each trial, each place's group
+
+
+def without_one_offs(traces: Sequence[Trace], has_company: bool) -> list[Trace]:
+    """Leave out the buffers that a library takes once and keeps. The share is less by them already.
+
+    MPI takes one when a message first comes early, which may be in any trial. Without other ranks,
+    only the first trial's are left out: it has the warm-up's size, so no size explains them.
+    """
+    kept: defaultdict[Site, dict[int, set[int]]] = defaultdict(dict)  # the places, by trial
+    for trial, trace in enumerate(traces):
+        for place in trace.kept():
+            if trace.blocks[place].stream != SMALL_OBJECTS:
+                kept[trace.blocks[place].site].setdefault(trial, set()).add(place)
+    one_offs: list[set[int]] = [set() for _ in traces]
+    for by_trial in kept.values():
+        if by_trial.keys() != {0} and not (has_company and len(by_trial) <= 2):
+            continue
+        for trial, places in by_trial.items():
+            if sum(traces[trial].blocks[place].nbytes for place in places) <= _LARGEST_ONE_OFF:
+                one_offs[trial] |= places
+    return [trace.without(places) for trace, places in zip(traces, one_offs, strict=True)]
 
 
 def groups_of(traces: Sequence[Trace], fitter: Fitter) -> Iterator[Group]:

@@ -1,5 +1,6 @@
 """Holding the trials against the gauges. What the hooks missed is counted, or else refused."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import gcd
 from typing import NamedTuple
@@ -40,13 +41,17 @@ def grain_of(trials: Sequence[Trial]) -> int:
 
 def on_the_device(trials: Sequence[Trial], grain: int) -> list[list[int]]:
     """For each trial and each look, what the driver has given besides to the pools."""
-    levels = []
+    levels: list[list[int]] = []
     for trial in trials:
         pools = [look.pools.nbytes + look.pools.rounding * (grain > 1) for look in trial.looks]
-        # The driver was polled since the last look, when a pool may have held more.
-        most = map(max, pools, [0, *pools])
-        looks = zip(trial.looks, most, strict=False)
-        levels.append([look.driver_since - held - trial.neighbours for look, held in looks])
+        levels.append([])
+        earlier, held_earlier = 0, 0
+        for look, held in zip(trial.looks, pools, strict=True):
+            level = look.driver - held
+            if look.driver_since > earlier:  # else the polls only saw what the last look did
+                level = max(level, look.driver_since - max(held, held_earlier))
+            levels[-1].append(level - trial.neighbours)
+            earlier, held_earlier = look.driver, held
     kept = [trial.kept for trial in trials]
     # A kernel is loaded when a size first needs it. That stays, so the share is less by it already.
     loads = [place for place, nbytes in enumerate(kept) if nbytes > grain]
@@ -88,18 +93,19 @@ def laws_of(
 
     One that follows no law is passed over if another has as much in every trial.
     """
-    by_place: list[dict[Line, int]] = []
+    by_place: list[dict[tuple[Line, int], int]] = []
     for trial, of_the_trial in zip(trials, levels, strict=True):
         by_place.append({})
-        for look, level in zip(trial.looks, of_the_trial, strict=True):
-            by_place[-1][look.before] = max(level, by_place[-1].get(look.before, 0))
+        for places, level in zip(_places(trial), of_the_trial, strict=True):
+            by_place[-1].update({each: max(level, by_place[-1].get(each, 0)) for each in places})
     blur = max(noise, page)
-    causes: dict[Line, Line] = {}
+    causes: dict[tuple[Line, int], Line] = {}
     first_line = next((look.before for look in trials[-1].looks if look.before[0]), ("", 0))
     counted, most = 0, max(levels[-1])
-    for look, level in zip(trials[-1].looks, levels[-1], strict=True):
+    for look, places, level in zip(trials[-1].looks, _places(trials[-1]), levels[-1], strict=True):
         if level > counted + blur or level == most > counted + blur // 4:
-            causes.setdefault(look.before, look.after if look.after[0] else first_line)
+            line = look.after if look.after[0] else first_line
+            causes = dict.fromkeys(places, line) | causes
             counted = level
         counted = min(counted, level)
     lines = {tuple(each.get(place, 0) for each in by_place): line for place, line in causes.items()}
@@ -114,6 +120,16 @@ def laws_of(
                 f"At {name_of(line)}, {source} memory that no hook saw, and it follows no law: "
                 f"{figures(fitter.sizes, values)}.\n{_ADVICE}"
             )
+
+
+def _places(trial: Trial) -> Iterator[list[tuple[Line, int]]]:
+    """Each look counts for its line, and for its turn there: one function may serve two phases."""
+    turns: Counter[Line] = Counter()
+    for look in trial.looks:
+        if not look.before[0]:  # between the calls
+            turns.clear()
+        turns[look.before] += 1
+        yield [(look.before, 0), (look.before, turns[look.before])]
 
 
 def figures(sizes: Sequence[int], values: Sequence[int]) -> str:

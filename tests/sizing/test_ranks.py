@@ -46,6 +46,26 @@ def test_a_step_that_communicates_and_ranks_that_differ(cluster, transport):
         assert unlike.startswith("ValueError: The ranks must pass the same sizes")
 
 
+def test_a_buffer_that_a_library_takes_once_is_no_growth(cluster):
+    """MPICH takes 1 MiB whenever a message first comes early, which may be in any trial."""
+    code = """
+        def taking_a_buffer_at(size):
+            calls, buffers = [], []
+
+            def step(n):
+                calls.append(n)
+                if n == size and calls.count(n) == 2:
+                    buffers.append(bytearray(MIB))
+                return numpy.ones((n, n))
+
+            return step
+
+        needs = [rankmap.measure(taking_a_buffer_at(n), SIZES, comm) for n in (235, 335, 500)]
+        report([need(4000)["host"] / (8 * 4000**2) for need in needs])
+    """
+    assert cluster.job(2, START + code) == [pytest.approx([1.025] * 3, abs=0.01)] * 2
+
+
 def test_a_rank_with_no_room_for_the_smallest_trial(cluster):
     code = """
         with rankmap.testing.simulate("2x8GiB") as machine:
