@@ -182,6 +182,8 @@ def test_measuring(cluster, transport):
             if "torch" in sys.modules:  # and memray would patch all of its libraries
                 sys.modules["memray"] = None
             assert min(at_random_moments(comm, call, 0, 20) for call in calls) >= 5
+            # The faults come through a profiler, which memray sets aside, and it is slow to start.
+            sys.modules["memray"] = None
             report([at_every_step(comm, call, 0) for call in calls])
     """
     assert min(cluster.over(transport)(2, code)[0]) >= 20
