@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from rankmap._core.errors import CannotPredictError
-from rankmap._core.records import MIB
+from rankmap._core.records import MIB, PAGE
 from rankmap._core.text import size
 from rankmap._frameworks.pools import Pool, TorchRules, in_pages
 from rankmap._frameworks.traces import MOST_BLOCKS, Block, Held, Line, Recorder, Site
@@ -70,7 +70,7 @@ class CupyRecorder(Recorder):
             with self._lock:
                 self.addresses.append(mem_ptr)
                 self._total += mem_size
-                self._rounding += in_pages(mem_size, 2 * MIB) - mem_size
+                self._rounding += in_pages(mem_size, PAGE) - mem_size
 
     def _on_block(self, device_id: int, size: int, mem_ptr: int, **_: int) -> None:
         if not mem_ptr or len(self.trace.blocks) > MOST_BLOCKS:

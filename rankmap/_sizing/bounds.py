@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
-from rankmap._sizing.laws import Law, constant, power
+from rankmap._sizing.laws import Law, constant, never_falls, power
 
 _DEGREES = 1, 2, 3, 4
 _STEEPEST = 6  # a figure that grows faster than this power of n is taken for lawless
@@ -26,15 +25,11 @@ def bound(sizes: Sequence[int], values: Sequence[int], noise: int = 0) -> Law | 
     if most - least <= noise:
         return constant(most)
     middle = len(values) // 2
-    if min(values[middle + 1 :]) <= max(values[:middle]) and not _never_falls(values):
+    if min(values[middle + 1 :]) <= max(values[:middle]) and not never_falls(values):
         return constant(most, (most - least) / most)  # it goes up and down
     if least <= 0:
         return None
     return _doubling(sizes, values) or _smooth(sizes, values)
-
-
-def _never_falls(values: Sequence[int]) -> bool:
-    return all(early <= late for early, late in pairwise(values))
 
 
 def _doubling(sizes: Sequence[int], values: Sequence[int]) -> Law | None:
@@ -44,7 +39,7 @@ def _doubling(sizes: Sequence[int], values: Sequence[int]) -> Law | None:
     # A dictionary's table does a little more than double. Its plateaus tell it from a smooth law.
     excess = max(max(a / b, b / a) for a, b in zip(values, doubled, strict=True))
     has_a_plateau = len(set(values)) < len(values)
-    if not _never_falls(values) or excess > (_NEARLY if has_a_plateau else 1):
+    if not never_falls(values) or excess > (_NEARLY if has_a_plateau else 1):
         return None
     for degree in reversed(_DEGREES):
         scales = [value / n**degree for n, value in zip(sizes, doubled, strict=True)]

@@ -40,6 +40,10 @@ def power(text: str, exponent: float) -> str:
     return text if exponent == 1 else text + f"{exponent:g}".translate(_SUPERSCRIPTS)
 
 
+def never_falls(values: Sequence[int]) -> bool:
+    return all(early <= late for early, late in pairwise(values))
+
+
 class ExactLaws:
     """It remembers its answers, since a program has few distinct shapes."""
 
@@ -50,7 +54,7 @@ class ExactLaws:
     def _find(self, sizes: tuple[int, ...], values: tuple[int, ...]) -> Law | None:
         if len(set(values)) == 1:
             return constant(values[0])
-        if values[0] <= 0 or any(late < early for early, late in pairwise(values)):
+        if values[0] <= 0 or not never_falls(values):
             return None
         if polynomial := _polynomial(sizes, values, len(sizes) - 2):
             return _product([], polynomial)
@@ -76,7 +80,7 @@ def _factorise(
     """At most `most` factors, and the polynomial that is left."""
     for factor in divisors:
         rest = tuple(map(int.__floordiv__, values, factor.values))
-        if rest in dead_ends or any(late < early for early, late in pairwise(rest)):
+        if rest in dead_ends or not never_falls(rest):
             continue
         # The factor was picked from many, so the rest must have two trials to spare.
         if polynomial := _polynomial(sizes, rest, len(sizes) - 3):

@@ -6,7 +6,7 @@ from math import gcd
 from typing import NamedTuple
 
 from rankmap._core.errors import CannotPredictError
-from rankmap._core.records import MIB
+from rankmap._core.records import MIB, PAGE
 from rankmap._core.text import size
 from rankmap._frameworks import Line
 from rankmap._sizing.fitting import Fitter
@@ -15,7 +15,6 @@ from rankmap._sizing.laws import Law
 from rankmap._sizing.lines import name_of
 from rankmap._sizing.trials import Trial
 
-_PAGE = 2 * MIB  # in which NVIDIA's driver hands out memory
 _MOST_LOADS, _LARGEST_LOAD = 2, 32 * MIB
 MALLOC_NOISE = 256 << 10  # the recording's own buffers
 _KERNEL_NOISE = 2 * MIB  # huge pages, Python's arenas, and code that is read in
@@ -36,7 +35,7 @@ class Unseen(NamedTuple):
 def grain_of(trials: Sequence[Trial]) -> int:
     """The driver's page, or 1 if its figures show that it counts bytes."""
     figures = (look.driver for trial in trials for look in trial.looks)
-    return _PAGE if gcd(_PAGE, *figures) == _PAGE else 1
+    return PAGE if gcd(PAGE, *figures) == PAGE else 1
 
 
 def on_the_device(trials: Sequence[Trial], grain: int) -> list[list[int]]:
@@ -55,7 +54,7 @@ def on_the_device(trials: Sequence[Trial], grain: int) -> list[list[int]]:
     kept = [trial.kept for trial in trials]
     # A kernel is loaded when a size first needs it. That stays, so the share is less by it already.
     loads = [place for place, nbytes in enumerate(kept) if nbytes > grain]
-    if len(loads) <= _MOST_LOADS and all(_PAGE < kept[each] <= _LARGEST_LOAD for each in loads):
+    if len(loads) <= _MOST_LOADS and all(PAGE < kept[each] <= _LARGEST_LOAD for each in loads):
         for place in loads:
             levels[place], kept[place] = [each - kept[place] for each in levels[place]], 0
     return _carried(levels, kept, grain)
