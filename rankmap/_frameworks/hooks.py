@@ -1,7 +1,5 @@
 """Recording the allocations of CuPy and of torch, each through the hook that it offers."""
 
-import math
-import re
 import sys
 import threading
 import weakref
@@ -14,7 +12,8 @@ from typing import Any
 from rankmap._core.errors import CannotPredictError
 from rankmap._core.records import MIB, PAGE
 from rankmap._core.text import size
-from rankmap._frameworks.pools import Pool, TorchRules, in_pages
+from rankmap._frameworks.pools import Pool, in_pages
+from rankmap._frameworks.torch_settings import rules_in_snapshot
 from rankmap._frameworks.traces import MOST_BLOCKS, Block, Held, Line, Recorder, Site
 
 
@@ -138,7 +137,7 @@ class TorchRecorder(Recorder):
         return Held(self._reserved() - self._before)
 
     def check(self, most_held: int) -> None:
-        self.rules = torch_rules(self._snapshot["allocator_settings"])
+        self.rules = rules_in_snapshot(self._snapshot)
         for ordinal, entries in enumerate(self._snapshot["device_traces"]):
             self._read(ordinal, entries)
         super().check(most_held)
@@ -160,13 +159,8 @@ class TorchRecorder(Recorder):
                 self.trace.give_back()
 
     def _check_the_model(self, most_held: int) -> None:
-        pool, taken = Pool(self.rules), {}
-        for event in self.trace.events:
-            if event >= 0:
-                block = self.trace.blocks[event]
-                taken[event] = pool.take(block.nbytes, block.stream)
-            else:
-                pool.free(taken.pop(~event))
+        pool = Pool(self.rules)
+        self.trace.play(pool)
         # The real pool starts with gaps beside older tensors, which shift a few segments.
         if most_held > 1.1 * pool.peak + 44 * MIB:
             raise CannotPredictError(
@@ -174,16 +168,3 @@ class TorchRecorder(Recorder):
                 f"{size(pool.peak)}.\nmeasure doesn't know the pools of CUDA graphs or of MemPool. "
                 "Measure without them, or use max_batch_size."
             )
-
-
-def torch_rules(settings: dict[str, Any]) -> TorchRules:
-    """From the "allocator_settings" of a snapshot."""
-    most = settings.get("max_split_size", -1)
-    text = settings.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    large = re.search(r"large_segment_size_mb\s*:\s*([0-9]+)", text)
-    return TorchRules(
-        settings["expandable_segments"],
-        math.inf if most < 0 else most,
-        tuple(settings.get("roundup_power2_divisions", {"1": 0}).values()),
-        int(large[1]) * MIB if large else TorchRules.large_segment,
-    )

@@ -1,12 +1,13 @@
-"""What a trial of `measure` allocated, and what a framework must do to record that."""
+"""What a trial of `measure` or a dry run allocated, and what a framework must do to record that."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Set
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from rankmap._core.errors import CannotPredictError
-from rankmap._frameworks.pools import Rules
+from rankmap._frameworks.pools import Pool, Rules, Taken
 
 MOST_BLOCKS = 200_000  # in one trace. Fitting and replaying that many takes some seconds
 Line = tuple[str, int]  # a file, and a number in it
@@ -58,6 +59,37 @@ class Trace:
             elif event not in places:
                 rest.allocate(event, self.blocks[event])
         return rest
+
+    def with_sizes(self, sizes: Iterable[int]) -> "Trace":
+        resized = copy.copy(self)
+        resized.blocks = [
+            Block(block.site, nbytes, block.stream)
+            for block, nbytes in zip(self.blocks, sizes, strict=True)
+        ]
+        return resized
+
+    def play(self, pool: Pool, places: Container[int] | None = None) -> dict[int, int]:
+        """Take the blocks, or some of them, from a pool.
+
+        Returns the places of those that were live when the most was, and what each took.
+        """
+        taken: dict[int, Taken] = {}
+        sizes: dict[int, int] = {}
+        live = most = fullest = 0
+        for moment, event in enumerate(self.events, 1):
+            if event in self.give_backs:
+                pool.give_back()
+            if event < 0 and ~event in taken:
+                live -= sizes[~event]
+                pool.free(taken.pop(~event))
+            elif event >= 0 and self.blocks[event].nbytes and (places is None or event in places):
+                taken[event] = pool.take(self.blocks[event].nbytes, self.blocks[event].stream)
+                sizes[event] = taken[event].size
+                live += sizes[event]
+                if live > most:
+                    most, fullest = live, moment
+        until_then = set(self.events[:fullest])
+        return {p: size for p, size in sizes.items() if p in until_then and ~p not in until_then}
 
     def peak(self) -> int:
         """The most bytes that were live at once."""

@@ -2,13 +2,16 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from rankmap._core.errors import whole_number
 from rankmap._core.text import size
+from rankmap._node.machine import Machine
+from rankmap._placement.device import Device
 from rankmap.models import _packing
+from rankmap.models._layers import Layer, homes_of, layers_of
 from rankmap.models._size import Sized
 from rankmap.models._source import need
 
@@ -16,63 +19,6 @@ if TYPE_CHECKING:
     from rankmap.models._passes import Workload
 
 MOST_TOKENS = 1 << 40
-
-
-class Layer(NamedTuple):
-    names: list[str]  # keys of a device map; the first is the one to show
-    nbytes: int
-    parameters: set[int]  # their ids
-
-
-def layers_of(sized: Sized) -> list[Layer]:
-    """The layers in the model's order. Parts that share a parameter make one layer."""
-    whole = {
-        kind
-        for module in sized.module.modules()
-        for kind in getattr(module, "_no_split_modules", None) or ()
-    }
-    groups: list[tuple[list[str], set[int]]] = []
-    seen: set[int] = set()
-    weightless: list[str] = []
-    for name, parameters in _parts(sized.module, "", whole, listed=False):
-        if not parameters and groups:
-            groups[-1][0].append(name)
-        elif not parameters:
-            weightless.append(name)
-        elif parameters.isdisjoint(seen):
-            groups.append(([name], parameters))
-        else:  # it joins the first group that it is tied to, and so do any others
-            tied = [group for group in groups if group[1] & parameters]
-            groups = [group for group in groups if group not in tied[1:]]
-            names, held = tied[0]
-            for more_names, more in (*tied[1:], ([name], parameters)):
-                names += more_names
-                held |= more
-        seen |= parameters
-    if not groups:
-        return [Layer([""], 0, set())]
-    groups[0][0].extend(weightless)
-    return [Layer(names, sum(sized.nbytes[key] for key in ids), ids) for names, ids in groups]
-
-
-def _parts(module: Any, name: str, whole: set[str], listed: bool) -> Iterator[tuple[str, set[int]]]:
-    """Each part's name and its parameters' ids."""
-    nn = need("torch").nn
-    # Where the model names no classes to keep whole, the members of a list are its layers.
-    unmarked = listed and not any(type(inner).__name__ in whole for inner in module.modules())
-    if type(module).__name__ in whole or unmarked or not module._modules:
-        yield name, set(map(id, module.parameters()))
-        return
-    prefix = f"{name}." if name else ""
-    for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        yield prefix + key, {id(parameter)}
-    for key, _ in module.named_buffers(recurse=False, remove_duplicate=False):
-        yield prefix + key, set()
-    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    # named_children would skip a module that is registered under a second name.
-    for key, child in module._modules.items():
-        if child is not None:
-            yield from _parts(child, prefix + key, whole, is_list)
 
 
 class Demand:
@@ -88,7 +34,7 @@ class Demand:
         is_on_cpu: bool = False,
     ) -> None:
         self.sized, self.layers, self.overhead = sized, layers, 1.0 if workload else overhead
-        self.workload, self.context, self._on_cpu = workload, context, is_on_cpu
+        self.workload, self.context, self.is_on_cpu = workload, context, is_on_cpu
         self.needs = workload.needs(context, is_on_cpu) if workload else None
         extra = self.needs.cache + self.needs.overhang if self.needs else {}
         loads = tuple(layer.nbytes + extra.get(layer.names[0], 0) for layer in layers)
@@ -96,10 +42,20 @@ class Demand:
         self.nbytes = math.ceil(sum(loads) * self.overhead) + self.load.working
 
     def at(self, context: int) -> "Demand":
-        return Demand(self.sized, self.layers, self.overhead, self.workload, context, self._on_cpu)
+        return Demand(self.sized, self.layers, self.overhead, self.workload, context, self.is_on_cpu)
 
     def on_cpu(self) -> "Demand":
         return Demand(self.sized, self.layers, self.overhead, self.workload, self.context, True)
+
+    def tried(
+        self, machine: Machine, homes: Sequence[Device] | None, rooms: Mapping[Device, int]
+    ) -> "Demand":
+        """Once its layers have these homes, or none. If they don't hold it, it has another load."""
+        return self
+
+    def beyond_the_load(self, homes: Sequence[Device]) -> dict[str, int]:
+        """By UUID, what a claim must cover besides."""
+        return {}
 
     @property
     def arithmetic(self) -> str:
@@ -114,11 +70,20 @@ class Demand:
     @property
     def remarks(self) -> list[str]:
         remarks = [f"the weights' size is {self.sized.remark}"] if self.sized.remark else []
-        return [*remarks, *filter(None, [self.overreach, self.chunking])]
+        return [*remarks, *filter(None, [self.overreach, self.chunking, self.scope])]
+
+    @property
+    def scope(self) -> str:
+        if self.context:
+            return ""
+        return (
+            f"the {self.overhead:g} covers loading and short prompts only, not a long context or "
+            "training"
+        )
 
     @property
     def overreach(self) -> str:
-        limit = own_limit(self.sized) if self.workload else None
+        limit = own_limit(self.sized) if self.context else None
         if limit is None or self.context <= limit:
             return ""
         return f"the context is {self.context:,} tokens, but the model was made for {limit:,}"
@@ -132,7 +97,7 @@ class Demand:
     def holds_in_one_pass(self, rooms: Sequence[int]) -> bool:
         if not (self.workload and self.chunking):
             return True
-        needs = self.workload.needs(self.context, self._on_cpu, in_one_pass=True)
+        needs = self.workload.needs(self.context, self.is_on_cpu, in_one_pass=True)
         held = self.sized.total + needs.cache.total() + needs.overhang.total()
         return held + needs.passing * len(rooms) <= sum(rooms)
 
@@ -177,18 +142,21 @@ def own_limit(sized: Sized) -> int | None:
     return limit
 
 
-def demand_of(sized: Sized, overhead: float, context: int | None, batch: int) -> Demand:
-    module, layers = sized.module, layers_of(sized)
-    if context is None:
-        return Demand(sized, layers, float(overhead))
+def require_tokens(module: Any, user: str, cure: str) -> None:
     is_ours = isinstance(module, need("transformers").PreTrainedModel)
     if not is_ours or "input_ids" not in inspect.signature(module.forward).parameters:
         raise ValueError(
-            "context needs a transformers model that takes tokens, and this is a "
-            f"{type(module).__name__}.\nLeave context out, and set overhead."
+            f"{user} needs a transformers model that takes tokens, and this is a "
+            f"{type(module).__name__}.\n{cure}."
         )
+
+
+def demand_of(sized: Sized, overhead: float, context: int | None, batch: int) -> Demand:
+    layers = layers_of(sized)
+    if context is None:
+        return Demand(sized, layers, float(overhead))
+    require_tokens(sized.module, "context", "Leave context out, and set overhead")
     from rankmap.models._passes import Workload
 
-    homes = {part: layer.names[0] for layer in layers for part in layer.names}
-    workload = Workload(sized, homes, batch, own_limit(sized))
+    workload = Workload(sized, homes_of(layers), batch, own_limit(sized))
     return Demand(sized, layers, float(overhead), workload, context)

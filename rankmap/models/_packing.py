@@ -21,18 +21,19 @@ class Load(NamedTuple):
     working: int = 0  # on each GPU that it uses, besides the layers
     resident: Mapping[str, int] = {}  # by UUID, the bytes of it that are on a GPU already
     homes: tuple[str, ...] = ()  # each layer's GPU, if all are on one already
+    besides: Mapping[str, int] = {}  # by UUID, what a GPU has been found to need on top
 
     @property
     def need(self) -> int:
         return math.ceil(sum(self.layers) * self.overhead)
 
-    def room_for(self, nbytes: int) -> int:
+    def room_for(self, uuid: str, nbytes: int) -> int:
         """What a GPU needs for so many bytes of its layers."""
-        return math.ceil(nbytes * self.overhead) + self.working
+        return math.ceil(nbytes * self.overhead) + self.working + self.besides.get(uuid, 0)
 
     def more_on(self, uuid: str, nbytes: int) -> int:
         """The same, less what the model holds there."""
-        return max(0, self.room_for(nbytes) - self.resident.get(uuid, 0))
+        return max(0, self.room_for(uuid, nbytes) - self.resident.get(uuid, 0))
 
 
 class Fit(NamedTuple):
@@ -133,8 +134,9 @@ def _as_it_lies(
     if not load.homes or not set(load.homes) <= set(gpus):
         return None
     planned = load_of(load.layers, load.homes)
-    rooms = zip(planned.values(), rooms_in(list(planned)), strict=True)
-    return list(load.homes) if all(load.room_for(n) <= room for n, room in rooms) else None
+    rooms = zip(planned, rooms_in(list(planned)), strict=True)
+    has_room = all(load.room_for(uuid, planned[uuid]) <= room for uuid, room in rooms)
+    return list(load.homes) if has_room else None
 
 
 def _up_to_a_page(nbytes: int) -> int:
@@ -150,9 +152,10 @@ def fewest(
     """
 
     def for_layers(uuids: Sequence[str]) -> list[int]:
-        return [max(0, room - load.working) for room in rooms_in(uuids)]
+        rooms = zip(uuids, rooms_in(uuids), strict=True)
+        return [max(0, room - load.room_for(uuid, 0)) for uuid, room in rooms]
 
-    alone = {uuid: for_layers([uuid])[0] for uuid in gpus}
+    alone = {uuid: rooms_in([uuid])[0] for uuid in gpus}
     if sum(alone.values()) < load.need:
         return None
     chosen: list[str] = []

@@ -1,12 +1,11 @@
 """A transformers model's cache and working memory, from passes of a copy that has no weights."""
 
-import copy
 import inspect
 import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -14,9 +13,11 @@ import torch
 
 from rankmap._core.errors import describe_error
 from rankmap.models import _experts
+from rankmap.models._fake.inference import LongLoopError, Pass
+from rankmap.models._fake.runtime import outside_any_run
 from rankmap.models._footprint import Footprint, Needs, extrapolate
+from rankmap.models._layers import layer_of
 from rankmap.models._size import Sized
-from rankmap.models._trace import LongLoopError, Trace
 
 _SHORTEST_CHUNK = 4096
 # A pass is traced at its own length up to this one, beyond which torch's sizes could overflow.
@@ -31,8 +32,7 @@ class Workload:
     def __init__(
         self, sized: Sized, homes: Mapping[str, str], batch: int, own_limit: int | None
     ) -> None:
-        self._module, self._dtype = sized.module, sized.dtype or sized.module.dtype
-        self._kernels, self._homes = sized.kernels, homes
+        self._sized, self._module, self._homes = sized, sized.module, homes
         self._batch, self._own_limit = batch, own_limit
         self._traceable = _LONGEST
         self._most_turns: int | None = _MOST_TURNS
@@ -41,8 +41,7 @@ class Workload:
     def needs(self, context: int, on_cpu: bool, in_one_pass: bool = False) -> Needs:
         """A batch of more than one is taken to be padded."""
         try:
-            # In inference mode, a trace would get whole functions, not the steps that allocate.
-            with torch.inference_mode(False):
+            with outside_any_run(), torch.inference_mode(False):
                 return self._needs(context, on_cpu, in_one_pass)
         except Exception as error:  # a pass may need values, or inputs other than tokens
             raise ValueError(
@@ -88,23 +87,18 @@ class Workload:
 
     @cached_property
     def _twin(self) -> Any:
-        """The model, set up as `from_pretrained` would, but with no Hub kernels."""
-        module, config = self._module, copy.deepcopy(self._module.config)
-        with suppress(AttributeError):
-            del config.quantization_config
-        options = {"attn_implementation": None, "experts_implementation": None, **self._kernels}
-        with torch.device("meta"):
-            return module._from_config(config, dtype=self._dtype, **options).eval()
+        return self._sized.rebuilt()
 
     def _trace(self, context: int, chunk: int, is_padded: bool, on_cpu: bool) -> Footprint:
         """The pass that ends the context: over its last `chunk` tokens, or with 0 over all."""
-        model, trace = self._twin, Trace(on_cpu, self._most_turns)
+        model, trace = self._twin, Pass(on_cpu, self._most_turns)
         read = partial(_read, model, self._batch, is_padded)
         copies: list[int] = []
         with torch.no_grad(), warnings.catch_warnings(), ExitStack() as hooks:
             warnings.simplefilter("ignore")
-            earlier, past = Trace(on_cpu, self._most_turns), {}
-            _follow(model, [earlier, trace], hooks)
+            earlier, past = Pass(on_cpu, self._most_turns), {}
+            earlier.follow(model, hooks)
+            trace.follow(model, hooks)
             if not on_cpu and model.can_generate():
                 _experts.watch(model, self._batch, copies.append, hooks)
             if chunk:
@@ -112,41 +106,26 @@ class Workload:
             caches = trace.run(partial(read, context, chunk or context, past))
 
         cached, blocks, window = Counter[str](), Counter[str](), 0
-        counted: set[tuple[Trace, int]] = set()
+        counted: set[tuple[Pass, int]] = set()
         for tensor, own_window in _entries(caches, set()):
             for maker in (earlier, trace):  # a recurrent state is updated in place
-                place = maker.place_of(tensor)
-                if place is None or tensor.numel() <= 1:
+                storage = maker.storage_of(tensor)
+                if storage is None or tensor.numel() <= 1:
                     continue
-                layer = self._layer_of(maker.blocks[place].module)
+                place = storage.block
+                layer = layer_of(maker.origins[place].module, self._homes)
                 cached[layer] += tensor.nbytes
                 if (maker, place) not in counted:
-                    blocks[layer] += maker.blocks[place].nbytes
+                    blocks[layer] += maker.trace.blocks[place].nbytes
                 counted.add((maker, place))
                 window = max(window, own_window)
         takes_cache = "use_cache" in inspect.signature(model.forward).parameters
         if not cached and takes_cache and model.can_generate():
             raise ValueError("its pass returns no cache")
         places = {place for maker, place in counted if maker is trace}
-        levels = [(block.site, held) for block, held in trace.levels(without=places)]
+        levels = list(trace.levels(without=places))
         peak = max([*copies, *(held for _, held in levels)])
         return Footprint(cached, blocks, peak, dict(levels), window)
-
-    def _layer_of(self, module: str) -> str:
-        while module and module not in self._homes:
-            module = module.rpartition(".")[0]
-        return self._homes.get(module) or next(iter(self._homes.values()))
-
-
-def _follow(model: Any, traces: list[Trace], hooks: ExitStack) -> None:
-    """Tell the traces which module was entered last, until `hooks` is closed."""
-
-    def enter(name: str, *_: object) -> None:
-        for trace in traces:
-            trace.module = name
-
-    for name, module in model.named_modules():
-        hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
 
 
 def _read(

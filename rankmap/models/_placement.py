@@ -12,6 +12,7 @@ from rankmap._core.records import Assignment
 from rankmap._core.text import count, host_name, size
 from rankmap._job.signals import collective, let_through
 from rankmap._job.teams import Comm
+from rankmap._memory.caller import Caller
 from rankmap._memory.claiming import choose_and_claim
 from rankmap._memory.entries import MODEL
 from rankmap._placement.device import Device, torch_name
@@ -20,9 +21,11 @@ from rankmap._placement.sharers import shares_of
 from rankmap.models import _packing, _resident
 from rankmap.models._demand import Demand, check_overhead, check_workload, demand_of
 from rankmap.models._devices import entries, parse_devices
-from rankmap.models._rooms import divide_gpus
-from rankmap.models._size import Sized, measure
+from rankmap.models._rooms import Rooms, divide_gpus
+from rankmap.models._size import measure
 from rankmap.models._source import need
+from rankmap.models._training import Training
+from rankmap.models._training_demand import TrainingDemand, check_training, training_demand
 
 _CPU = Assignment(reason="the GPUs can't hold the model")
 
@@ -47,12 +50,13 @@ class Placement:
     _loads: tuple[int, ...]
     _dtype: Any
     _bits: int | None
+    _is_for_training: bool = False
 
     def __init__(
         self,
         _loads: Mapping[Device, tuple[int, int]],
         _homes: Mapping[str, Device],
-        _sized: Sized,
+        _demand: Demand,
         _reason: str,
     ) -> None:
         homes = _homes if len(_loads) > 1 else {"": next(iter(_loads))}
@@ -62,8 +66,9 @@ class Placement:
             max_memory={_key(device): room for device, (_, room) in _loads.items()},
             reason=_reason,
             _loads=tuple(load for load, _ in _loads.values()),
-            _dtype=_sized.dtype,
-            _bits=_sized.bits,
+            _dtype=_demand.sized.dtype,
+            _bits=_demand.sized.bits,
+            _is_for_training=isinstance(_demand, TrainingDemand),
         )
 
     @property
@@ -77,6 +82,7 @@ class Placement:
                 **{f"load_in_{self._bits}bit": True},
                 bnb_4bit_compute_dtype=self._dtype,
                 bnb_4bit_quant_type="nf4",  # the default, FP4, is as large and less exact
+                bnb_4bit_use_double_quant=self._is_for_training,
             )
         return kwargs
 
@@ -97,11 +103,13 @@ def plan_placement(
     cpu_fallback: bool = False,
     context: int | None = None,
     batch: int = 1,
+    training: Training | None = None,
     claim: bool = False,
 ) -> Placement:
     """Place a model on the fewest of `devices` that hold it. Collective.
 
-    It needs its size times `overhead`, or with `context` its weights, cache and working memory.
+    It needs its size times `overhead`, which covers loading and short prompts only. With `context`
+    it needs its weights, cache and working memory, and with `training` too, a step's peak.
     Other processes' claims are taken off, and a GPU that is full or broken is skipped. It opens no
     context. A module that is on GPUs already stays there if it has room.
 
@@ -117,6 +125,7 @@ def plan_placement(
         context: The tokens in a sequence, prompt and output together. It replaces `overhead`.
             Beyond the model's own limit it gives a RuntimeWarning.
         batch: The sequences at once, with `context`. More than one are taken to be padded.
+        training: How the model is to be trained, on `batch` packed sequences of `context` tokens.
         claim: Claim the room that is planned, so that other processes leave it alone.
 
     Returns:
@@ -125,6 +134,7 @@ def plan_placement(
     Raises:
         DoesNotFitError: Some rank's model doesn't fit.
         ValueError: The model can't be found, read or built, or with `context` can't be traced.
+        CannotPredictError: A training step of the model depends on its tensors' values.
         RankFailedError: Another rank failed.
 
     Example:
@@ -136,10 +146,15 @@ def plan_placement(
         with team.call("plan_placement"):
             check_overhead(overhead)
             context, batch = check_workload(context, batch)
+            check_training(training, context, bits)
             entries(devices)  # a typing slip shouldn't wait for the model
             with let_through():  # it may download
-                sized = measure(model, dtype, bits, model_class)
-                demand = demand_of(sized, overhead, context, batch)
+                sized = measure(model, dtype, bits, model_class, to_train=bool(training))
+                if training and context:
+                    machine = PROCESS.state().machine
+                    demand: Demand = training_demand(machine, sized, training, context, batch)
+                else:
+                    demand = demand_of(sized, overhead, context, batch)
             if demand.overreach:
                 warning = f"The model may fail or answer badly: {demand.overreach}."
                 warnings.warn(warning, RuntimeWarning, stacklevel=3)
@@ -171,12 +186,11 @@ def place_model(
     where = f"rank {team.rank} on {host_name()}" if team.has_comm else host_name()
     if not wants_gpu:
         demand = demand.on_cpu()
-    needs = "; ".join([f"{demand.arithmetic} ({demand.nbytes:,} bytes)", *demand.remarks[:1]])
+    demand, found = divide(caller, named, demand, "auto" in entries(spec), claims)
+    homes, rooms, levels, skipped = found
+    needs = f"{demand.arithmetic} ({demand.nbytes:,} bytes)"
+    needs = "; ".join([needs, *(each for each in demand.remarks[:1] if each != demand.scope)])
     misfit = f"The model doesn't fit {where}: it needs {needs}."
-
-    auto = "auto" in entries(spec)
-    load = _resident.load_on(named, demand, caller.machine)
-    homes, rooms, levels, skipped = divide_gpus(caller, named, load, auto, claims)
     host = shares_of(caller, _CPU).nbytes["host"] + _resident.on_host(demand.sized, caller.machine)
     shortage = refusal = ""
     if wants_gpu and homes is None:
@@ -204,7 +218,22 @@ def place_model(
         cpu = Device(_CPU, caller.machine.simulated)
     fits = f"{demand.arithmetic} fits in the host's {size(host)}"
     reason = "; ".join([f"on the CPU, because {cpu.reason}: {fits}", *demand.remarks])
-    return Placement({cpu: (demand.sized.total, host)}, {}, demand.sized, reason), {}
+    return Placement({cpu: (demand.sized.total, host)}, {}, demand, reason), {}
+
+
+def divide(
+    caller: Caller, named: Sequence[Device], demand: Demand, auto: bool, claims: bool = False
+) -> tuple[Demand, Rooms]:
+    """Collective. Divide the GPUs until each rank's part has held what is tried on it."""
+    while True:
+        load = _resident.load_on(named, demand, caller.machine)
+        found = divide_gpus(caller, named, load, auto, claims)
+        before, demand = demand, demand.tried(caller.machine, found.homes, found.rooms)
+        if not caller.team.on_any_rank(demand.load != before.load)[0]:
+            break
+    for uuid, more in demand.beyond_the_load(found.homes or ()).items():
+        found.levels[uuid] += more
+    return demand, found
 
 
 def _on_gpus(
@@ -217,7 +246,7 @@ def _on_gpus(
     return Placement(
         {device: (loads[device], room) for device, room in rooms.items()},
         {name: home for layer, home in zip(layers, homes, strict=True) for name in layer.names},
-        demand.sized,
+        demand,
         "; ".join([fits, *demand.remarks, *skipped]),
     )
 

@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from rankmap._core.errors import whole_number
@@ -29,6 +30,19 @@ class Sized(NamedTuple):
     @property
     def total(self) -> int:
         return sum(self.nbytes.values())
+
+    def rebuilt(self) -> Any:
+        """A transformers model with no weights, set up as `from_pretrained` would, in eval mode.
+
+        It has no kernels from the Hub, and isn't quantised.
+        """
+        config = copy.deepcopy(self.module.config)
+        with suppress(AttributeError):
+            del config.quantization_config
+        options = {"attn_implementation": None, "experts_implementation": None, **self.kernels}
+        with need("torch").device("meta"):
+            dtype = self.dtype or self.module.dtype
+            return self.module._from_config(config, dtype=dtype, **options).eval()
 
 
 def size_of(
@@ -60,12 +74,17 @@ def size_of(
     return sized.total
 
 
-def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized:
-    """`size_of`, parameter by parameter. A folder, an id or a config is built without weights."""
-    dtype = _dtype(dtype)
+def measure(
+    model: Any, dtype: Any, bits: int | None, model_class: Any, to_train: bool = False
+) -> Sized:
+    """`size_of`, parameter by parameter. A folder, an id or a config is built without weights.
+
+    A model `to_train` in 4 bits has its scales quantised too, as in QLoRA.
+    """
+    dtype = dtype_of(dtype)
     if bits is not None and (bits := whole_number("bits", bits, 1)) not in (4, 8):
         raise ValueError(f"bits is {bits}; it must be 4, 8 or None. For 16, pass dtype=.")
-    scheme = _quantised.bitsandbytes(bits) if bits else None
+    scheme = _quantised.bitsandbytes(bits, to_train) if bits else None
     tensors: dict[str, _headers.Stored] = {}
     remark = ""
     if isinstance(model, need("torch").nn.Module):
@@ -79,9 +98,9 @@ def measure(model: Any, dtype: Any, bits: int | None, model_class: Any) -> Sized
         if settings:
             scheme, tensors, remark = _of_checkpoint(name, settings, bits)
         if not dtype and (own := config.dtype or text.dtype):
-            dtype = _dtype(own)
+            dtype = dtype_of(own)
         elif not dtype:
-            dtype = _dtype(_headers.usual_dtype(name) if name else "float32")
+            dtype = dtype_of(_headers.usual_dtype(name) if name else "float32")
         module = _build(name or type(config).__name__, config, model_class, dtype)
         if tensors and not _headers.are_of(module, tensors):
             scheme, tensors, remark = _of_checkpoint(name, settings, bits, has_headers=False)
@@ -106,7 +125,7 @@ def _costly_kernels(config: Any) -> dict[str, str]:
     return {option: name for option, name in costly.items() if getattr(text, f"_{option}") == name}
 
 
-def _dtype(dtype: Any) -> Any:
+def dtype_of(dtype: Any) -> Any:
     torch, found = need("torch"), dtype
     if isinstance(dtype, str):
         name = dtype.strip().lower().removeprefix("torch.")

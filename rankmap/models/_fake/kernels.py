@@ -1,0 +1,103 @@
+"""What a real device's kernels hold while they run, besides their arguments and their results."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from rankmap._frameworks.pools import round_up
+
+aten = torch.ops.aten
+PRODUCTS = frozenset(  # these go to cuBLAS
+    getattr(aten, name) for name in "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm mv addmv dot".split()
+)
+
+
+def scratch(function: Any, args: Any, result: Any, on_cpu: bool) -> list[int]:
+    """The bytes of each block. Their number doesn't depend on the sizes, so some may be 0."""
+    kind = function.overloadpacket
+    if kind is aten._safe_softmax:  # it marks the scores that are masked
+        return [result.numel()]
+    if kind is aten.logsumexp or (kind is aten._softmax and not args[0].is_contiguous()):
+        return [args[0].nbytes]
+    if kind is aten.convolution:  # it works in a layout of its own
+        return [args[0].nbytes + result.nbytes]
+    if kind is aten.convolution_backward:
+        return [args[0].nbytes + args[1].nbytes]
+    return _on_the_cpu(function, args, result) if on_cpu else _on_a_gpu(kind, args, result)
+
+
+def _on_the_cpu(function: Any, args: Any, result: Any) -> list[int]:
+    """A GPU converts each element as it reads it, but the CPU converts whole tensors first."""
+    kind = function.overloadpacket
+    if kind is aten.cat:
+        return _converted(args[0], result.dtype)
+    if kind is aten.mean and result.is_floating_point() and result.element_size() < 4:
+        return _converted([args[0], result], torch.float32)
+    if kind in (aten.gather, aten.scatter_add, aten.scatter_add_) and result.element_size() == 2:
+        return _converted([result], torch.float32)
+    is_binary = len(args) == 2 and all(isinstance(x, torch.Tensor | int | float) for x in args)
+    if is_binary and torch.Tag.pointwise in function.tags:
+        written = [result] if function._schema.is_mutable else []
+        return _converted([*args, *written], torch.result_type(*args))
+    return []
+
+
+def _converted(values: Iterable[Any], dtype: Any) -> list[int]:
+    """The copies in `dtype` of the tensors that have another."""
+    tensors = (each for each in values if isinstance(each, torch.Tensor))
+    return [each.numel() * dtype.itemsize for each in tensors if each.dtype != dtype]
+
+
+def _on_a_gpu(kind: Any, args: Any, result: Any) -> list[int]:
+    """After the kernels in torch's aten/src/ATen/native/cuda and its transformers folder."""
+    if kind in PRODUCTS:
+        matrices = (each for each in args[-2:] if each.ndim > 1)
+        return [each.nbytes for each in matrices if not _suits_cublas(each)]
+    if kind is aten._softmax_backward_data:  # the product of the gradient and the output
+        return [args[0].nbytes]
+    if kind in (aten._log_softmax, aten.native_layer_norm, aten.native_layer_norm_backward):
+        return _made_contiguous(args[0])
+    if kind is aten._log_softmax_backward_data:
+        return _made_contiguous(args[0])
+    if kind is aten.embedding_dense_backward:
+        return _of_an_embedding(*args[:3])
+    if kind is aten._scaled_dot_product_flash_attention_backward:
+        return _of_attention(*args[:4])
+    if kind is aten._scaled_dot_product_efficient_attention_backward:
+        return _of_attention(*args[:4])
+    if kind is aten.sort:  # a second buffer for the keys and for their places
+        return [each.nbytes for each in result]
+    return []
+
+
+def _suits_cublas(matrix: Any) -> bool:
+    """It takes rows or columns that are contiguous, and that don't overlap."""
+    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+    return bool((across == 1 and down >= columns) or (down == 1 and across >= rows)) or (
+        1 in (rows, columns)
+    )
+
+
+def _made_contiguous(tensor: Any) -> list[int]:
+    return [] if tensor.is_contiguous() else [tensor.nbytes]
+
+
+def _of_an_embedding(gradient: Any, indices: Any, rows: int) -> list[int]:
+    """Over 3,072 indices are sorted, and each row's are summed in float32, in runs of 10."""
+    count = indices.numel()
+    if count <= 3072:
+        return [0, 0]
+    runs = count // 10 + min(count, rows)
+    return [4 * indices.nbytes, runs * gradient.shape[-1] * max(4, gradient.element_size())]
+
+
+def _of_attention(gradient: Any, query: Any, key: Any, value: Any) -> list[int]:
+    """The query's gradient is summed in float32. Shared keys get one for each head at first."""
+    batch, heads, tokens, width = query.shape
+    rows = batch * heads * round_up(tokens, 128)
+    sizes = [*_made_contiguous(gradient.transpose(1, 2)), 4 * rows, 4 * rows * round_up(width, 32)]
+    groups = heads // key.shape[1]
+    if groups > 1:
+        sizes += [key.nbytes * groups, value.nbytes * groups]
+    return sizes
