@@ -8,13 +8,16 @@ from contextlib import nullcontext
 from typing import Any
 
 from rankmap import _vendors, testing
-from rankmap._cli import Parser, complain
+from rankmap._cli import Parser, complain, fit_training
 from rankmap._cli.output import Screen, short_name
 from rankmap._core.errors import DoesNotFitError, RankmapError
 from rankmap._core.text import size
+from rankmap._placement.device import Device
 from rankmap._placement.process import PROCESS
 from rankmap.models import _demand, _placement, _size
 from rankmap.models._demand import Demand
+from rankmap.models._training import Training
+from rankmap.models._training_demand import TrainingDemand
 
 
 def main(argv: list[str]) -> int:
@@ -27,14 +30,16 @@ def main(argv: list[str]) -> int:
     add("--overhead", type=float, default=1.5, metavar="X", help="room / size (default: 1.5)")
     add("--context", type=int, metavar="N", help="size the cache for N tokens, not the overhead")
     add("--batch", type=int, default=1, metavar="N", help="sequences at once, with --context")
+    fit_training.add_options(add)
     add("--simulate", metavar="MACHINE", help="use a recorded file, or a shorthand such as 4x80GiB")
     add("--json", action="store_true", help="print one JSON document")
     try:
         options = parser.parse_args(argv)
         _demand.check_overhead(options.overhead)
         _demand.check_workload(options.context, options.batch)
+        training = fit_training.training_in(options)
         with nullcontext() if options.simulate is None else testing.simulate(options.simulate):
-            document = _plan(options)
+            document = _plan(options, training)
     except (ValueError, ImportError, RankmapError) as error:
         return complain("fit", error, 1 if isinstance(error, RankmapError) else 2)
     if options.json:
@@ -44,13 +49,18 @@ def main(argv: list[str]) -> int:
     return 0 if document["fits"] else 1
 
 
-def _plan(options: Namespace) -> dict[str, Any]:
+def _plan(options: Namespace, training: Training | None) -> dict[str, Any]:
     """Size the model and place it. The result is what --json prints."""
     simulated = PROCESS.state().machine.simulated
-    sized = _size.measure(options.model, options.dtype, options.bits, None)
-    demand = _demand.demand_of(sized, options.overhead, options.context, options.batch)
-    if not PROCESS.state().machine.visible_gpus().gpus:
-        demand = demand.on_cpu()
+    sized = _size.measure(options.model, options.dtype, options.bits, None, bool(training))
+    of_training = dict.fromkeys(["training", "peak", "largest_batch", "change"])
+    demand: Demand
+    if training:
+        demand, of_training = fit_training.plan(options, sized, training)
+    else:
+        demand = _demand.demand_of(sized, options.overhead, options.context, options.batch)
+        if not PROCESS.state().machine.visible_gpus().gpus:
+            demand = demand.on_cpu()
     needs = demand.needs
     document = {
         "model": options.model,
@@ -59,14 +69,15 @@ def _plan(options: Namespace) -> dict[str, Any]:
         "size": sized.total,
         "estimate": sized.is_estimate,
         "quantised": sized.is_quantised,
-        "overhead": None if needs else options.overhead,
+        "overhead": None if options.context else options.overhead,
         "needed": demand.nbytes,
         "context": options.context,
         "batch": options.batch,
         "cache": needs and needs.cache.total(),
         "working": needs and needs.working,
         "longest_context": needs and _longest_context(demand, options.batch),
-        "model_context": needs and _demand.own_limit(sized),
+        "model_context": options.context and _demand.own_limit(sized),
+        **of_training,
         "remarks": demand.remarks,
     }
     try:
@@ -85,11 +96,18 @@ def _plan(options: Namespace) -> dict[str, Any]:
             "name": device.name,
             "weights": load,
             "cache": needs and _cache_on(key, placement.device_map, needs.cache),
+            "peak": _peak_on(device, demand),
             "budget": room,
         }
         devices.append(entry)
     outcome = {"reason": placement.reason, "devices": devices, "device_map": placement.device_map}
     return {**document, "fits": True, **outcome}
+
+
+def _peak_on(device: Device, demand: Demand) -> int | None:
+    if not isinstance(demand, TrainingDemand):
+        return None
+    return demand.peaks[None if device.kind == "cpu" else device].reserved
 
 
 def _cache_on(device: int | str, homes: Mapping[str, int | str], cache: Mapping[str, int]) -> int:
@@ -125,7 +143,9 @@ def _show(document: dict[str, Any]) -> None:
     mark = ", on a simulated machine" if document["simulated"] else ""
     rule = "in all" if has_context else f"with overhead {document['overhead']:g}"
     screen.line(f"{document['model']}: {weights}, {size(document['needed'])} {rule}{mark}")
-    if has_context:
+    if document["training"]:
+        fit_training.show_parts(screen, document)
+    elif has_context:
         _show_parts(screen, document)
     for remark in document["remarks"]:
         screen.line(f"{remark[0].upper()}{remark[1:]}.")
@@ -133,24 +153,23 @@ def _show(document: dict[str, Any]) -> None:
     if not document["fits"]:
         screen.line(document["reason"])
         less = "a shorter --context, a smaller --batch" if has_context else "a lower --overhead"
-        screen.line(f"Try a narrower --dtype, --bits, {less}, or more GPUs.")
+        usual = f"Try a narrower --dtype, --bits, {less}, or more GPUs."
+        screen.line(fit_training.advice(document) if document["training"] else usual)
         return
-    header = ["GPU", "as", "model", "weights", "cache", "budget", "full"]
-    if not has_context:
-        header.remove("cache")
-    screen.table(header, [_row(device, has_context) for device in document["devices"]])
+    first = document["devices"][0]
+    figures = [key for key in ("weights", "cache", "peak", "budget") if first[key] is not None]
+    rows = [_row(device, figures) for device in document["devices"]]
+    screen.table(["GPU", "as", "model", *figures, "full"], rows)
 
 
-def _row(device: dict[str, Any], has_context: bool) -> list[str]:
+def _row(device: dict[str, Any], figures: list[str]) -> list[str]:
     cells = ["-", "cpu"]
     if device["kind"] != "cpu":
         prefix = _vendors.of(device["kind"]).labels.device_prefix
         cells = [str(device["physical_index"]), f"{prefix}:{device['ordinal']}"]
-    cells += [short_name(device["kind"], device["name"]), size(device["weights"])]
-    if has_context:
-        cells.append(size(device["cache"]))
-    fullness = (device["weights"] + (device["cache"] or 0)) / max(1, device["budget"])
-    return [*cells, size(device["budget"]), f"{fullness:.0%}"]
+    cells += [short_name(device["kind"], device["name"]), *(size(device[key]) for key in figures)]
+    held = device["peak"] or device["weights"] + (device["cache"] or 0)
+    return [*cells, f"{held / max(1, device['budget']):.0%}"]
 
 
 def _show_parts(screen: Screen, document: dict[str, Any]) -> None:

@@ -82,7 +82,7 @@ class Demand:
 
     def largest(self, room: Room, most: int) -> int:
         """0 if the smallest trial doesn't fit. `most` if that does."""
-        found = _largest(lambda n: self.fits(n, room), min(most, self.sizes[0]), most)
+        found = largest_that(lambda n: self.fits(n, room), min(most, self.sizes[0]), most)
         if self.host is None and found and self._host_may_matter(found, room):
             ask_for_memray()
         return found
@@ -94,7 +94,7 @@ class Demand:
         return bool(_UNRECORDED * self.glimpsed[-1] * (n / self.sizes[-1]) ** degree > room.host)
 
 
-def _largest(fits: Callable[[int], bool], low: int, most: int) -> int:
+def largest_that(fits: Callable[[int], bool], low: int, most: int) -> int:
     """A cache is cut up differently at each size, so a larger one may fit past one that doesn't."""
     if not fits(low):
         return 0

@@ -10,4 +10,12 @@ from rankmap.models._shard import shard
 from rankmap.models._size import size_of
 from rankmap.models._training import Training
 
-__all__ = ["Placement", "Training", "dry_run", "parse_devices", "plan_placement", "shard", "size_of"]
+__all__ = [
+    "Placement",
+    "Training",
+    "dry_run",
+    "parse_devices",
+    "plan_placement",
+    "shard",
+    "size_of",
+]

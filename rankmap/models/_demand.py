@@ -42,7 +42,9 @@ class Demand:
         self.nbytes = math.ceil(sum(loads) * self.overhead) + self.load.working
 
     def at(self, context: int) -> "Demand":
-        return Demand(self.sized, self.layers, self.overhead, self.workload, context, self.is_on_cpu)
+        return Demand(
+            self.sized, self.layers, self.overhead, self.workload, context, self.is_on_cpu
+        )
 
     def on_cpu(self) -> "Demand":
         return Demand(self.sized, self.layers, self.overhead, self.workload, self.context, True)

@@ -1,6 +1,6 @@
 """The peak of torch code on a GPU, worked out with no GPU."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,6 @@ from rankmap._placement.own import own_assignment
 from rankmap._placement.process import PROCESS
 from rankmap._placement.sharers import shares_of
 from rankmap.models._gpus import card_of, limit_of
-from rankmap.models._recording import Figures
 from rankmap.models._source import need
 
 
@@ -88,7 +87,7 @@ def dry_run(step: Callable[[Any], object]) -> Peak:
     fits = figures.reserved <= share
     verdict = f"which {'fits' if fits else 'is more than'} this rank's share of {size(share)}"
     lines = [f"The peak is {size(figures.reserved)}, in the {figures.phase}, {verdict}:"]
-    lines += [*table_of(figures), *recording.notes]
+    lines += [*table_of(figures.parts), *recording.notes]
     if mine.gpu is None:
         lines.append(
             "This rank has no GPU, so that share is the host's. To ask about a GPU, call dry_run "
@@ -99,6 +98,6 @@ def dry_run(step: Callable[[Any], object]) -> Peak:
     return Peak(figures.allocated, figures.reserved, fits, lines)
 
 
-def table_of(figures: Figures) -> Iterator[str]:
-    for part, nbytes in figures.parts.items():
+def table_of(parts: Mapping[str, int]) -> Iterator[str]:
+    for part, nbytes in parts.items():
         yield f"  {part:<18}{size(nbytes):>11}"

@@ -21,6 +21,7 @@ from rankmap.models._training import OPTIMIZERS, Training
 
 # The first has no optimizer state until its end, and the second cuts up the cache that it left.
 _STEPS = 2
+_MASKLESS = "rankmap_maskless"
 _LORA_DROPOUT = 0.1  # any at all keeps a copy of each adapter's input
 
 
@@ -58,8 +59,7 @@ def _train(
             origin.module = name
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = getattr(torch.optim, OPTIMIZERS[training.optimizer])(trained, lr=1e-5)
-    if getattr(inner.config.get_text_config(), "_attn_implementation", "") == "eager":
-        tracer.notes["Attention isn't fused: this model or its config has it eager."] = None
+    _fuse_attention(inner, tracer.notes)
     with ExitStack() as hooks:
         tracer.follow(inner, hooks)
         for _ in range(_STEPS):
@@ -68,6 +68,21 @@ def _train(
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             model.zero_grad()
+
+
+def _fuse_attention(model: Any, notes: dict[str, None]) -> None:
+    """Flash attention takes a sliding window as a number, where torch's own needs a mask."""
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    has_window = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
+    if config._attn_implementation == "eager":
+        notes["Attention isn't fused here, since this model or its config has it eager."] = None
+    elif has_window and model._supports_flash_attn and model._supports_attention_backend:
+        # transformers makes no mask for a kernel that it knows only by a name of ours.
+        kernels = need("transformers").AttentionInterface
+        kernels.register(_MASKLESS, kernels()["sdpa"])
+        config._attn_implementation = _MASKLESS
+        notes["A sliding window is counted as in flash attention, with no mask."] = None
 
 
 def _loss(tracer: DryTracer, model: Any, inputs: dict[str, Any], autocast: str | None) -> Any:
@@ -94,7 +109,9 @@ def _inputs(model: Any, shape: tuple[int, int], device: Any) -> dict[str, Any]:
     token = 3 if getattr(config, "pad_token_id", None) != 3 else 4  # any that isn't padding
     inputs = {"input_ids": torch.full(shape, token, device=device)}
     per_item = kind.endswith("SequenceClassification")
-    inputs["labels"] = torch.zeros(shape[:1] if per_item else shape, dtype=torch.long, device=device)
+    inputs["labels"] = torch.zeros(
+        shape[:1] if per_item else shape, dtype=torch.long, device=device
+    )
     return inputs | ({"use_cache": False} if "use_cache" in taken else {})
 
 
@@ -136,7 +153,9 @@ def _with_adapters(model: Any, training: Training) -> Any:
         adapted = peft.get_peft_model(model, config)
     except ValueError as error:
         cause = str(error).partition("\n")[0][:200]
-        raise SettingError(f"peft refuses the LoRA targets {targets}: {cause}\n{_choices(model)}") from None
+        raise SettingError(
+            f"peft refuses the LoRA targets {targets}: {cause}\n{_choices(model)}"
+        ) from None
     for module in model.modules():
         if isinstance(getattr(module, "base_layer", None), QuantisedLinear) and training.autocast:
             module.cast_input_dtype_enabled = False  # as peft's own layer for bitsandbytes has it

@@ -56,7 +56,9 @@ class Training:
         if not isinstance(checkpointing, bool):
             raise TypeError(f"checkpointing is {checkpointing!r:.80}; it must be True or False.")
         if lora is not None and (lora := whole_number("lora", lora, 1)) > _HIGHEST_RANK:
-            raise ValueError(f"lora is {lora}; an adapter's rank must be at most {_HIGHEST_RANK:,}.")
+            raise ValueError(
+                f"lora is {lora}; an adapter's rank must be at most {_HIGHEST_RANK:,}."
+            )
         if lora is None and lora_targets is not None:
             raise ValueError(
                 f"lora_targets is {lora_targets!r:.80}, which counts only with lora.\nGive the "

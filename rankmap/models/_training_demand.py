@@ -28,7 +28,12 @@ class TrainingDemand(Demand):
         self, sized: Sized, training: Training, context: int, batch: int, recording: Recording
     ) -> None:
         super().__init__(sized, layers_of(sized), 1.0)
-        self.training, self.context, self.batch, self.recording = training, context, batch, recording
+        self.training, self.context, self.batch, self.recording = (
+            training,
+            context,
+            batch,
+            recording,
+        )
         self._layer_of = cache(partial(layer_of, homes=homes_of(self.layers)))
         self.peaks: Mapping[Device | None, Figures] = {None: recording.figures()}
         loads = Counter[str]()
@@ -50,9 +55,9 @@ class TrainingDemand(Demand):
     ) -> "TrainingDemand":
         demand = copy.copy(self)
         if homes is None:
-            if len(rooms) == 1:  # it would have given back its cache before it failed
-                ((device, room),) = rooms.items()
-                demand.peaks = {None: self._on(machine, device, room, lambda _: True)}
+            if rooms:  # it would have given back its cache before it failed
+                limit = sum(_limit(machine, *each) for each in rooms.items())
+                demand.peaks = {None: self.recording.figures(limit)}
                 demand.nbytes = demand.peaks[None].reserved
             return demand
         by_layer = {layer.names[0]: home for layer, home in zip(self.layers, homes, strict=True)}
@@ -60,18 +65,13 @@ class TrainingDemand(Demand):
         peaks = {}
         for device, load in planned.items():
             here = {name for name, home in by_layer.items() if home == device}
-            peaks[device] = self._on(machine, device, rooms[device], self._is_in(here))
+            limit = _limit(machine, device, rooms[device])
+            peaks[device] = self.recording.figures(limit, self._is_in(here))
             if peaks[device].reserved > rooms[device]:
                 besides[device.uuid] = peaks[device].reserved - load
         demand.peaks, demand.load = {**peaks}, self.load._replace(besides=besides)
         demand.nbytes = sum(each.reserved for each in peaks.values())
         return demand
-
-    def _on(
-        self, machine: Machine, device: Device, room: int, is_here: Callable[[Origin], bool]
-    ) -> Figures:
-        limit = limit_of(machine, assignment_of(device, machine).gpu, room)
-        return self.recording.figures(limit, is_here)
 
     def _is_in(self, layers: set[str]) -> Callable[[Origin], bool]:
         """A block that a layer on another GPU reads is copied there."""
@@ -127,6 +127,10 @@ class TrainingDemand(Demand):
         if not self.sized.is_quantised:
             cures.append("4 bits")
         return f"Use {', '.join([*cures, 'a shorter context'])}"
+
+
+def _limit(machine: Machine, device: Device, room: int) -> float:
+    return limit_of(machine, assignment_of(device, machine).gpu, room)
 
 
 def check_training(training: Any, context: int | None, bits: Any) -> None:

@@ -11,6 +11,10 @@ from rankmap.models._fake import frames
 
 aten = torch.ops.aten
 _DROPS_LAYERS = re.compile("layer_?drop|drop_?layer|stochastic_?depth|drop_?path", re.I)
+_CHECKS = {
+    "warn_if_padding_and_no_attention_mask": False,  # is there padding to warn of?
+    "find_packed_sequence_indices": True,  # is each row one sequence?
+}
 _CHOOSES = aten.topk, aten.argmax, aten.max, aten.sort
 _DRAWS = aten.rand, aten.uniform_
 _SAMPLES = aten.random_, aten.randint, aten.randperm, aten.multinomial
@@ -26,7 +30,11 @@ def about(function: Any, args: Any, result: Any) -> Assumed | None:
     kind, shape, dtype = function.overloadpacket, result.shape, result.dtype
     if kind in _SAMPLES and any(map(_is_a_loader, frames.callers())):
         return Assumed(lambda: _in_turn(shape, shape.numel(), dtype))
-    if kind in _DRAWS and shape.numel() == 1 and any(map(_drops_layers, frames.outside_torch()[:1])):
+    if (
+        kind in _DRAWS
+        and shape.numel() == 1
+        and any(map(_drops_layers, frames.outside_torch()[:1]))
+    ):
         note = "Layer drop is taken to drop nothing, which is the worst case."
         return Assumed(lambda: torch.ones(shape, dtype=dtype, device="cpu"), note)
     if kind in _CHOOSES and dtype == torch.long and args[0].ndim > 1 and _is_routing(args[0]):
@@ -82,7 +90,7 @@ def _owner(frame: FrameType) -> object:
     return owner
 
 
-def is_a_harmless_check() -> bool:
-    """transformers looks for padding in the tokens only to warn of it."""
-    name = "warn_if_padding_and_no_attention_mask"
-    return any(each.f_code.co_name == name for each in frames.outside_torch()[:1])
+def usual_answer() -> bool | None:
+    """Where transformers checks tokens or positions that are random, or too many to compute."""
+    caller = next(iter(frames.outside_torch()), None)
+    return _CHECKS.get(caller.f_code.co_name) if caller else None

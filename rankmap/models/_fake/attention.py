@@ -41,7 +41,9 @@ def _suits_flash(
     is_usable = torch.backends.cuda.flash_sdp_enabled() and capability >= (8, 0)  # type: ignore[no-untyped-call]
     is_square = query.shape[-2] == key.shape[-2]
     widths_suit = query.shape[-1] == value.shape[-1] <= 256
-    return bool(is_usable and query.element_size() == 2 and widths_suit and (is_square or not is_causal))
+    return bool(
+        is_usable and query.element_size() == 2 and widths_suit and (is_square or not is_causal)
+    )
 
 
 def _flash(query: Any, key: Any, value: Any, dropout: float, is_causal: bool) -> Any:

@@ -28,7 +28,10 @@ def made_by(tracer: Any) -> Iterator[None]:
     _library()
     token = _TRACER.set(tracer)
     try:
-        with torch._C._IncludeDispatchKeyGuard(_KEY), torch._C._SetExcludeDispatchKeyGuard(_KEY, False):
+        with (
+            torch._C._IncludeDispatchKeyGuard(_KEY),
+            torch._C._SetExcludeDispatchKeyGuard(_KEY, False),
+        ):
             yield
     finally:
         _TRACER.reset(token)

@@ -154,7 +154,9 @@ class Disguise(TorchFunctionMode):
             return tensor.to(*args, **kwargs)
         return tensor.to(*args[:3], **kwargs | {"copy": True})
 
-    def _cuda(self, tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+    def _cuda(
+        self, tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any
+    ) -> Any:
         return self._to(tensor, "cuda" if device is None else device, **options)
 
     def _type(self, tensor: Any, dtype: Any = None, non_blocking: bool = False) -> Any:

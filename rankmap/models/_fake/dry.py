@@ -78,7 +78,9 @@ class DryTracer(Tracer):
             if is_weight:
                 twin = torch.nn.Parameter(twin, requires_grad=False)
             twin.requires_grad_(tensor.requires_grad)
-            storage = self.adopt(twin, "cpu" if tensor.is_cpu else "meta" if tensor.is_meta else "cuda")
+            storage = self.adopt(
+                twin, "cpu" if tensor.is_cpu else "meta" if tensor.is_meta else "cuda"
+            )
             is_readable = tensor.is_cpu and not is_weight and is_worth_knowing(twin)
             if is_readable and not _has_nan(tensor):  # which may have been an Unknown
                 values = tensor.detach()
@@ -185,8 +187,9 @@ class DryTracer(Tracer):
             values, mask = torch.broadcast_tensors(*args)
             return self.operate(aten.index.Tensor, (values, [mask]), {})
         if not self._are_known(args):
-            if function is aten._local_scalar_dense.default and assumptions.is_a_harmless_check():
-                return False
+            is_a_scalar = function is aten._local_scalar_dense.default
+            if is_a_scalar and (answer := assumptions.usual_answer()) is not None:
+                return answer
             self.refuse_a_value()
 
         def lift(real: Any) -> Any:
@@ -235,7 +238,9 @@ class DryTracer(Tracer):
         for number, tensor in enumerate(written):
             own = args
             if is_for_each:
-                own = [each[number : number + 1] if isinstance(each, list) else each for each in args]
+                own = [
+                    each[number : number + 1] if isinstance(each, list) else each for each in args
+                ]
             nbytes, recipe = tensor.untyped_storage().nbytes(), None
             is_overwritten = function.overloadpacket in _OVERWRITES and tensor.nbytes == nbytes
             is_alone = is_for_each or (len(written) == 1 and args and tensor is args[0])

@@ -25,7 +25,9 @@ def callers() -> Iterator[FrameType]:
 
 
 def outside_torch() -> list[FrameType]:
-    return [each for each in callers() if not each.f_code.co_filename.startswith((_TORCH, _PACKAGE))]
+    return [
+        each for each in callers() if not each.f_code.co_filename.startswith((_TORCH, _PACKAGE))
+    ]
 
 
 def line() -> str:

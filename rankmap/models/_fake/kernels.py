@@ -9,7 +9,8 @@ from rankmap._frameworks.pools import round_up
 
 aten = torch.ops.aten
 PRODUCTS = frozenset(  # these go to cuBLAS
-    getattr(aten, name) for name in "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm mv addmv dot".split()
+    getattr(aten, name)
+    for name in "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm mv addmv dot".split()
 )
 
 

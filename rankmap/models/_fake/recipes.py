@@ -13,7 +13,7 @@ from rankmap._core.records import MIB
 from rankmap.models._fake.shapes import tensors_in
 
 # Larger tensors count as unknown. Floats that large are activations, which no one should compute.
-_MOST_FLOAT_BYTES, _MOST_BYTES = MIB, 256 * MIB
+_MOST_FLOAT_BYTES, _MOST_BYTES = MIB, 64 * MIB
 _LONGEST_CHAIN = 50  # of recipes that wait for one another. Each holds on to its inputs
 
 

@@ -50,7 +50,9 @@ _REFUSED = {
 def outside_any_run() -> Iterator[None]:
     """What happens inside is real, though a step may have called it."""
     token = _RUNTIME.set(None)
-    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    modes = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
     try:
         with _disable_current_modes(), choices.left_to_torch():  # type: ignore[no-untyped-call]
             yield
@@ -165,7 +167,9 @@ class Runtime:
         return (lambda function: function) if model is None else model
 
     def _recurrent(self, *_: Any) -> None:
-        note = "cuDNN's workspace for a recurrent layer is unknown. It is counted as plain torch code."
+        note = (
+            "cuDNN's workspace for a recurrent layer is unknown. It is counted as plain torch code."
+        )
         self._tracer.notes[note] = None
 
     def _load(self, load: Any, file: Any, map_location: Any = None, **options: Any) -> Any:
@@ -218,7 +222,11 @@ class Runtime:
     def check_another_thread(self, args: Any, kwargs: Any) -> None:
         if not self._is_live:
             return
-        names = (str(each) for each in (*args, kwargs.get("device")) if isinstance(each, str | torch.device))
+        names = (
+            str(each)
+            for each in (*args, kwargs.get("device"))
+            if isinstance(each, str | torch.device)
+        )
         is_fake = any(each.is_meta and self._tracer.storage_of(each) for each in tensors_in(args))
         if is_fake or any(name.startswith("cuda") for name in names):
             cause = "another thread uses the step's tensors or its GPU"
