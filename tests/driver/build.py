@@ -15,7 +15,7 @@ def build(folder):
     toolkit = next(wheels.glob("*/include/driver_types.h")).parent
     for name, library, sources in (
         ("nvml", "libnvidia-ml.so.1", ["nvml.c", "machine.c"]),
-        ("cuda", "libcuda.so.1", ["cuda.c", "runtime.c", "nccl.c", "machine.c"]),
+        ("cuda", "libcuda.so.1", ["cuda.c", "runtime.c", "cublas.c", "nccl.c", "machine.c"]),
         ("hip", "libamdhip64.so", ["hip.c", "machine.c"]),
         ("ze", "libze_intel_gpu.so.1", ["level_zero.c", "machine.c"]),
         ("old_ze", "libze_loader.so.1", ["level_zero.c", "machine.c"]),

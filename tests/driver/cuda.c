@@ -104,7 +104,15 @@ int cuDeviceGetPCIBusId(char *text, int size, int ordinal) {
 }
 int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
     DEVICE(ordinal);
-    *value = attribute == 18 ? gpu->unified : attribute == 75 ? 9 : 0; /* integrated; major version */
+    switch (attribute) { /* as on an H100 */
+    case 5: *value = 2147483647; break;  /* the widest grid */
+    case 16: *value = 132; break;        /* multiprocessors */
+    case 18: *value = gpu->unified; break;
+    case 75: *value = 9; break;          /* the major version */
+    case 81: *value = 228 << 10; break;  /* a multiprocessor's shared memory */
+    case 97: *value = 227 << 10; break;  /* a block's */
+    default: *value = 0;
+    }
     return 0;
 }
 int cuDeviceTotalMem_v2(size_t *total, int ordinal) { DEVICE(ordinal); *total = gpu->total - gpu->reserved; return 0; }

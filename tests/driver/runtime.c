@@ -40,6 +40,9 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *properties, int ordinal) {
     *properties = (struct cudaDeviceProp){
         .totalGlobalMem = gpu->total - gpu->reserved, .major = 9, .multiProcessorCount = 132,
         .warpSize = 32, .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048,
+        .maxGridSize = {2147483647, 65535, 65535}, .maxThreadsDim = {1024, 1024, 64},
+        .sharedMemPerBlock = 48 << 10, .sharedMemPerBlockOptin = 227 << 10,
+        .sharedMemPerMultiprocessor = 228 << 10, .regsPerMultiprocessor = 65536,
         .pciBusID = gpu->bus, .integrated = gpu->unified};
     strcpy(properties->name, gpu->name);
     uuid_bytes(option("runtime_disagrees", 0) ? &gpus[(visible[ordinal] + 1) % gpu_count] : gpu,
@@ -147,6 +150,13 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes) {
 static int kernel(void) { return atoi(option("idle_kernels", "0")) ? 0 : NO_KERNEL; }
 int cudaLaunchKernel(void) { return fail(kernel()); }
 int cudaLaunchKernelExC(void) { return fail(kernel()); }
+int cudaFuncSetAttribute(void) { return fail(kernel()); }
+int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
+    *attributes = (struct cudaFuncAttributes){
+        .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = 90, .binaryVersion = 90};
+    return fail(kernel());
+}
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { *blocks = 2; return fail(kernel()); }
 int cuLaunchKernel(void) { return kernel(); }
 int cuModuleLoadData(void **module) { *module = malloc(1); return kernel(); }
 int cuModuleGetFunction(void **function) { *function = malloc(1); return kernel(); }

@@ -6,6 +6,8 @@ import torch
 
 aten = torch.ops.aten
 _ALIGNMENT = 8  # of a mask's rows, in elements
+# This release is known to fuse heads that share keys in float32, and inputs that have no batch.
+_IS_RECENT = torch.__version__ >= "2.14"
 
 
 def choose(
@@ -19,6 +21,9 @@ def choose(
     **options: Any,
 ) -> Any:
     """After torch's sdp_utils.cpp. cuDNN's kernel, which some GPUs take, holds what these do."""
+    if query.ndim == key.ndim == value.ndim == 3 and tracer.is_on_gpu(query) and _IS_RECENT:
+        batch = query[None], key[None], value[None]
+        return choose(tracer, *batch, mask, dropout, is_causal, **options).squeeze(0)
     are_plain = all(each.ndim == 4 and each.stride(-1) == 1 for each in (query, key, value))
     if are_plain and tracer.on_cpu and query.shape[-1] == value.shape[-1]:
         return _on_the_cpu(query, key, value, mask)
@@ -59,7 +64,7 @@ def _suits_efficient(capability: tuple[int, int], query: Any, key: Any, value: A
         return False
     if query.dtype == torch.float64 or (query.dtype == torch.bfloat16 and capability < (8, 0)):
         return False
-    if query.shape[1] != key.shape[1] and torch.__version__ < "2.14":  # keys that heads share
+    if query.shape[1] != key.shape[1] and not _IS_RECENT:
         return False
     unit = 16 // query.element_size()
     return not (query.shape[-1] % unit or value.shape[-1] % unit)

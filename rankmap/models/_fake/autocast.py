@@ -19,15 +19,15 @@ _NARROW = """
     chain_matmul linalg_multi_dot linalg_vecdot prelu
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _thnn_fused_lstm_cell _thnn_fused_gru_cell
     scaled_dot_product_attention _scaled_dot_product_flash_attention
-""".split()
+"""
 # These give float32 unless they are told otherwise, and read their input as it is.
 _GIVE_FLOAT32 = """
     sum prod cumsum cumprod softmax log_softmax linalg_vector_norm linalg_matrix_norm
-""".split()
+"""
 # These run in the widest type among their inputs.
 _WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put scatter_add tensordot
-""".split()
+"""
 
 
 def functions() -> Iterator[Any]:
@@ -46,14 +46,15 @@ def call(tracer: Any, function: Any, kernel: Callable[..., Any], args: Any, kwar
         return kernel(*args, **kwargs)
     eligible = [each for each in tensors_in(args) if _is_eligible(tracer, each)]
     name, narrow = function._opname, torch.get_autocast_dtype("cuda")
-    if name in _GIVE_FLOAT32:
+    if name in _GIVE_FLOAT32.split():
         if eligible and eligible[0] is args[0]:
-            return _giving_float32(function, args, kwargs)
+            args, kwargs = args[:1], _giving_float32(function, args, kwargs)
         return kernel(*args, **kwargs)
     dtype = torch.float32
-    if name in _NARROW or (name in _WIDEST and all(each.dtype == narrow for each in eligible)):
+    if name in _NARROW.split() or (name in _WIDEST.split() and all(each.dtype == narrow for each in eligible)):
         dtype = narrow
-    return kernel(*(_cast(tracer, each, dtype) for each in args), **kwargs)
+    cast = [_cast(tracer, each, dtype) for each in reversed(args)]  # in C++'s order
+    return kernel(*reversed(cast), **kwargs)
 
 
 def _is_eligible(tracer: Any, tensor: Any) -> bool:
@@ -62,9 +63,10 @@ def _is_eligible(tracer: Any, tensor: Any) -> bool:
 
 
 def _giving_float32(function: Any, args: Any, kwargs: Any) -> Any:
+    """The arguments after the first, by name."""
     names = [each.name for each in function._schema.arguments]
     given = dict(zip(names[1:], args[1:], strict=False)) | kwargs
-    return function(args[0], **given | {"dtype": given.get("dtype") or torch.float32})
+    return given | {"dtype": given.get("dtype") or torch.float32}
 
 
 def _cast(tracer: Any, value: Any, dtype: Any) -> Any:

@@ -49,6 +49,20 @@ def _dropout(tracer: Any, tensor: Any, p: float, train: bool) -> Any:
     return aten.dropout(tensor, p, train)
 
 
+def _linear(tracer: Any, rows: Any, weight: Any, bias: Any = None) -> Any:
+    """Where the bias can't be part of the product, it is added in place."""
+    if bias is not None and rows.ndim > 2 and not rows.is_contiguous():
+        return aten.linear(rows, weight).add_(bias)
+    return aten.linear(rows, weight, bias)
+
+
+def _softmax(name: str, tracer: Any, scores: Any, dim: int, dtype: Any = None) -> Any:
+    """A GPU widens float16 as it reads it."""
+    if tracer.is_on_gpu(scores) and (scores.dtype, dtype) == (torch.float16, torch.float32):
+        return getattr(aten, f"_{name}")(scores, dim, True)
+    return getattr(aten, name)(scores, dim, dtype)
+
+
 class _FusedNorm(torch.autograd.Function):
     """It keeps only its input and a figure for each row."""
 
@@ -100,6 +114,9 @@ def _gradients(context: Any, tensors: Any) -> Iterator[Any]:
 
 _CHOICES: dict[str, Callable[..., Any]] = {
     "dropout": _dropout,
+    "linear": _linear,
+    "softmax": partial(_softmax, "softmax"),
+    "log_softmax": partial(_softmax, "log_softmax"),
     "rms_norm": _rms_norm,
     "_grouped_mm": _grouped_mm,
     "scaled_dot_product_attention": attention.choose,
@@ -121,7 +138,9 @@ def _library() -> tuple[Any, Any]:
     """The kernels stay registered for as long as these objects live."""
     others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _KEY.name)
-    chosen = (getattr(aten, name).default for name in _CHOICES if hasattr(aten, name))
-    for function in {*chosen, *autocast.functions()}:
+    functions = {aten.dropout.default, aten.rms_norm.default, *autocast.functions()}
+    if hasattr(aten, "_grouped_mm"):
+        functions.add(aten._grouped_mm.default)
+    for function in functions:
         own.impl(function, partial(_kernel, function), _KEY.name)
     return others, own

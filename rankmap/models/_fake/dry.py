@@ -22,6 +22,10 @@ _READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 # What each fills its result with. None stands for its last argument.
 _FROM_SHAPES = {aten.zeros_like: 0, aten.new_zeros: 0, aten.ones_like: 1, aten.new_ones: 1}
 _FROM_SHAPES |= dict.fromkeys([aten.full_like, aten.new_full])
+_CONVOLUTIONS = (
+    "cuDNN's workspace for a convolution is unknown. It is counted as one more copy of the input "
+    "and the output, and the real one may be larger."
+)
 _OVERWRITES = aten.fill_, aten.zero_, aten.copy_
 _NEEDS_ONE_DEVICE = *kernels.PRODUCTS, aten.convolution, aten.embedding
 
@@ -118,7 +122,7 @@ class DryTracer(Tracer):
         if _READS_VALUES.intersection(function.tags) and _needs_values(function, args, kwargs):
             return self._by_values(function, args, kwargs, place)
         if function.overloadpacket in _NEEDS_ONE_DEVICE:
-            self._before_a_product(function, inputs, place)
+            self._require_one_device(function, inputs)
         result = self._checked(function, args, kwargs, place)
         if function._schema.is_mutable:
             self._change_values(function, args, kwargs)
@@ -156,25 +160,25 @@ class DryTracer(Tracer):
         places = set(map(self.place_of, inputs or self.inputs))
         return next((each for each in ("cuda", "cpu", "meta") if each in places), "cuda")
 
-    def _before_a_product(self, function: Any, inputs: Sequence[Any], place: str) -> None:
-        is_backward = torch._C._current_autograd_node() is not None
-        if place != "cuda":
-            return
-        if not is_backward and any(self.place_of(each) == "cpu" for each in inputs):
+    def _require_one_device(self, function: Any, inputs: Sequence[Any]) -> None:
+        """A model that was left on the host would otherwise go uncounted."""
+        is_forward = torch._C._current_autograd_node() is None
+        if is_forward and {"cuda", "cpu"} <= set(map(self.place_of, inputs)):
             raise RuntimeError(
                 f"At {frames.line()}, {function._opname} has tensors on the GPU and on the CPU, "
                 "which torch refuses.\nMove the model and its inputs to the step's device."
             )
+
+    def launch(self, function: Any) -> None:
+        if function.overloadpacket is aten.convolution:
+            self.notes[_CONVOLUTIONS] = None
+        if function.overloadpacket not in kernels.PRODUCTS:
+            return
         if self.phase == SET_UP:
             self.phase = FORWARD
-        if function.overloadpacket is aten.convolution:
-            self.notes[
-                "cuDNN's workspace for a convolution is unknown. It is counted as one more copy of "
-                "the input and the output, and the real one may be larger."
-            ] = None
-        # cuBLAS keeps one for each thread, and the backward pass has a thread of its own.
-        phase = BACKWARD if is_backward else FORWARD
-        if function.overloadpacket in kernels.PRODUCTS and phase not in self._phases_with_workspace:
+        # cuBLAS keeps a workspace for each thread, and the backward pass has a thread of its own.
+        phase = FORWARD if torch._C._current_autograd_node() is None else BACKWARD
+        if phase not in self._phases_with_workspace:
             self._phases_with_workspace.add(phase)
             self.allocate(self._workspace, "workspace", Origin(EVERYWHERE, phase, WORKSPACES))
 

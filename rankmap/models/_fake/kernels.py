@@ -1,5 +1,6 @@
 """What a real device's kernels hold while they run, besides their arguments and their results."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,10 +9,28 @@ import torch
 from rankmap._frameworks.pools import round_up
 
 aten = torch.ops.aten
-PRODUCTS = frozenset(  # these go to cuBLAS
-    getattr(aten, name)
-    for name in "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm mv addmv dot".split()
-)
+# These go to cuBLAS.
+PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.mv, aten.addmv, aten.dot}
+PRODUCTS |= {aten.bmm, aten.baddbmm, aten.baddbmm_, aten.addbmm}
+_LOSSES = aten.mse_loss, aten.smooth_l1_loss
+_NEED_CONTIGUOUS = {aten._log_softmax, aten._log_softmax_backward_data}
+_NEED_CONTIGUOUS |= {aten.native_layer_norm, aten.native_layer_norm_backward}
+_THREADS = 132 * 2048  # that an H100 runs at once. A smaller GPU takes less for a reduction
+
+
+def in_order(function: Any, results: list[Any]) -> list[tuple[int, Any]]:
+    """An operation's results with their numbers, as its kernel allocates them."""
+    numbered = list(enumerate(results))
+    return numbered[::-1] if function is aten.native_dropout.default else numbered
+
+
+def bytes_of(function: Any, args: Any, number: int, result: Any, on_cpu: bool) -> int:
+    """The block of one of an operation's results."""
+    if function.overloadpacket in _LOSSES:  # the mean stays in the block of all the elements
+        return max(each.nbytes for each in args[:2])
+    if function is aten.log_sigmoid_forward.default and number == 1 and not on_cpu:
+        return 0  # a buffer that only the CPU uses
+    return int(result.untyped_storage().nbytes())
 
 
 def scratch(function: Any, args: Any, result: Any, on_cpu: bool) -> list[int]:
@@ -25,6 +44,10 @@ def scratch(function: Any, args: Any, result: Any, on_cpu: bool) -> list[int]:
         return [args[0].nbytes + result.nbytes]
     if kind is aten.convolution_backward:
         return [args[0].nbytes + args[1].nbytes]
+    if kind in _LOSSES and result.ndim == 0:
+        return [max(each.nbytes for each in args[:2])]
+    if kind is aten.roll and len(args[1]) > 1:  # one dimension at a time
+        return [result.nbytes]
     return _on_the_cpu(function, args, result) if on_cpu else _on_a_gpu(kind, args, result)
 
 
@@ -57,18 +80,20 @@ def _on_a_gpu(kind: Any, args: Any, result: Any) -> list[int]:
         return [each.nbytes for each in matrices if not _suits_cublas(each)]
     if kind is aten._softmax_backward_data:  # the product of the gradient and the output
         return [args[0].nbytes]
-    if kind in (aten._log_softmax, aten.native_layer_norm, aten.native_layer_norm_backward):
+    if kind in _NEED_CONTIGUOUS:
         return _made_contiguous(args[0])
-    if kind is aten._log_softmax_backward_data:
-        return _made_contiguous(args[0])
+    if kind in (aten.sum, aten.mean) and len(args) > 1 and args[1]:
+        return _of_a_reduction(args[0], args[1], result)
     if kind is aten.embedding_dense_backward:
         return _of_an_embedding(*args[:3])
     if kind is aten._scaled_dot_product_flash_attention_backward:
         return _of_attention(*args[:4])
     if kind is aten._scaled_dot_product_efficient_attention_backward:
         return _of_attention(*args[:4])
-    if kind is aten.sort:  # a second buffer for the keys and for their places
-        return [each.nbytes for each in result]
+    if kind is aten.sort:  # rows of over 4,096 go through second buffers
+        values, places = result
+        is_long = values.ndim and values.shape[args[1] if len(args) > 1 else -1] > 4096
+        return [values.nbytes + 2 * places.nbytes if is_long else 0]
     return []
 
 
@@ -82,6 +107,26 @@ def _suits_cublas(matrix: Any) -> bool:
 
 def _made_contiguous(tensor: Any) -> list[int]:
     return [] if tensor.is_contiguous() else [tensor.nbytes]
+
+
+def _of_a_reduction(tensor: Any, dims: Iterable[int], result: Any) -> list[int]:
+    """A sum over many rows, as for a bias's gradient, is split among blocks of threads.
+
+    Each block leaves its part in a buffer, which can be larger than the tensor. After Reduce.cuh.
+    """
+    outputs = result.numel()
+    if not tensor.numel() or any(tensor.stride(dim) == 1 < tensor.shape[dim] for dim in dims):
+        return [0]
+    vector = next(each for each in (4, 2, 1) if outputs % each == 0)
+    threads = 512 // vector
+    across = min(32, 1 << (outputs // vector).bit_length() - 1)
+    per_thread = math.ceil(tensor.numel() // outputs / (threads // across))
+    blocks, most_blocks = math.ceil(outputs / vector / across), _THREADS // threads
+    if per_thread < 256 or blocks > most_blocks:
+        return [0]
+    parts = min(math.ceil(most_blocks / blocks), math.ceil(per_thread / 16))
+    parts = max(parts, math.ceil(per_thread / 256))
+    return [max(4, result.element_size()) * outputs * parts * across * vector * (parts > 1)]
 
 
 def _of_an_embedding(gradient: Any, indices: Any, rows: int) -> list[int]:

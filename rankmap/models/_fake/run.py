@@ -34,7 +34,6 @@ class Run:
             undo.callback(torch.set_rng_state, torch.get_rng_state())  # a step may set the seed
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             undo.enter_context(torch.inference_mode(False))  # which enables gradients too
-            undo.enter_context(torch.autocast("cuda", enabled=False))
             if may_use_outsiders:
                 undo.enter_context(originals.put_back(self._is_of_the_run))
             self._follow_phases(undo)

@@ -33,7 +33,7 @@ _IDLE = """
     torch:save safetensors.torch:save_file
     transformers.modeling_utils:PreTrainedModel.save_pretrained
     peft.peft_model:PeftModel.save_pretrained
-""".split()
+"""
 _REFUSED = {
     "the step asks the GPU's driver for something": """
         torch.cuda:_lazy_init torch.cuda:Stream.__new__ torch.cuda:CUDAGraph.__new__
@@ -102,7 +102,7 @@ class Runtime:
             "_exchange_device": -1,
             "_maybe_exchange_device": -1,
         }
-        table: dict[str, Callable[..., Any]] = dict.fromkeys(_IDLE, lambda *_, **__: None)
+        table: dict[str, Callable[..., Any]] = dict.fromkeys(_IDLE.split(), lambda *_, **__: None)
         table |= {f"torch.cuda:{name}": partial(self._answer, answers[name]) for name in answers}
         for cause, names in _REFUSED.items():
             table |= dict.fromkeys(names.split(), partial(self._refuse, cause))

@@ -120,14 +120,14 @@ class Tracer(TorchDispatchMode):
         given = {id(tensor.untyped_storage()) for tensor in inputs}
         is_for_each = function._opname.startswith("_foreach")
         self._note_readers(inputs)
-        for number, tensor in enumerate(tensors_in([result])):
+        for number, tensor in kernels.in_order(function, list(tensors_in([result]))):
             if id(tensor.untyped_storage()) in given or self.storage_of(tensor):
                 continue
             storage = self.adopt(tensor, place)
             if place != "cuda":
                 continue
             origin = self._origin(inputs[number : number + 1] if is_for_each else inputs)
-            nbytes = tensor.untyped_storage().nbytes()
+            nbytes = kernels.bytes_of(function, args, number, tensor, self.on_cpu)
             if reused := self._might_reuse(function, args, nbytes):
                 self._undecided = storage, reused, nbytes, origin
             else:
@@ -135,8 +135,12 @@ class Tracer(TorchDispatchMode):
         if place == "cuda":
             if function._schema.is_mutable:
                 self._note_resizing(written_by(function, args, kwargs))
+            self.launch(function)
             self.borrow(kernels.scratch(function, args, result, self.on_cpu), inputs)
         return result
+
+    def launch(self, function: Any) -> None:
+        """A kernel starts on the device. Its results have their blocks."""
 
     def adopt(self, tensor: Any, place: str) -> Storage:
         """Follow a tensor's storage from now on. It has no block yet."""
@@ -194,11 +198,10 @@ class Tracer(TorchDispatchMode):
     def _note_resizing(self, written: Iterable[Any]) -> None:
         for tensor in written:
             storage, nbytes = self.storage_of(tensor), tensor.untyped_storage().nbytes()
-            if storage and storage.address is not None:
-                if nbytes > self.trace.blocks[storage.block].nbytes:
-                    old = storage.address
-                    self._place(storage, nbytes, "resize", self._origin([tensor]))
-                    self.trace.free(old)
+            old = storage.address if storage else None
+            if storage and old is not None and nbytes > self.trace.blocks[storage.block].nbytes:
+                self._place(storage, nbytes, "resize", self._origin([tensor]))
+                self.trace.free(old)
 
     def module(self) -> str:
         if node := torch._C._current_autograd_node():
