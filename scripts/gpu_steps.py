@@ -54,6 +54,7 @@ HALVES = {
         models.placement,
         models.shard,
         models.workload,
+        models.training,
         libraries.stencil,
         libraries.pytest_plugin,
         libraries.devito,

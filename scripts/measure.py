@@ -14,6 +14,7 @@ from statistics import median
 
 import rankmap
 from scripts.sizing_measures import device_need, host_need, sizing_cost
+from scripts.training_measures import training_cost, training_records
 from tests.claimants import SPENDING
 from tests.cluster import Cluster, Mpi
 from tests.driver.build import build
@@ -554,6 +555,8 @@ def main():
             host_need,
             device_need,
             sizing_cost,
+            training_records,
+            training_cost,
             preview,
             topology,
             logs,

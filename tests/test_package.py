@@ -53,7 +53,9 @@ PUBLIC = {
         "size_of": "(model, *, dtype=None, bits=None, model_class=None)",
         "plan_placement": "(model, comm=None, *, devices='auto', dtype=None, bits=None, "
         "model_class=None, overhead=1.5, cpu_fallback=False, context=None, batch=1, "
-        "claim=False)",
+        "training=None, claim=False)",
+        "dry_run": "(step)",
+        "Training": "autocast checkpointing lora lora_targets optimizer",
         "shard": "(module, comm, plan='auto')",
         "Placement": "device_map devices kwargs max_memory reason",
     },
@@ -179,7 +181,7 @@ def test_a_pure_rule_imports_nothing_that_does_io(name):
 
 def test_only_an_extra_or_a_heavy_library_is_imported_inside_a_function():
     heavy = "torch mpi4py psutil tqdm rankmap.models._passes rankmap._pytest_plugin.run"
-    heavy += " rankmap.models._sandbox"  # torch
+    heavy += " rankmap.models._sandbox rankmap.models._fake rankmap.models._trainer"  # torch
     heavy += " rankmap._cli.check_report"  # rich
     heavy += " rankmap._node.loading"  # xml
     heavy += " rankmap._job.mpi rankmap._job.store"  # for mpi4py and for torch

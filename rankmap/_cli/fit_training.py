@@ -99,9 +99,8 @@ def _options_for(
 
 def show_parts(screen: Screen, document: dict[str, Any]) -> None:
     peak, largest = document["peak"], document["largest_batch"]
-    screen.line(
-        f"A step on {document['batch']} x {document['context']:,} tokens has its peak in the {peak['phase']}:"
-    )
+    tokens = f"{document['batch']} x {document['context']:,} tokens"
+    screen.line(f"A step on {tokens} has its peak in the {peak['phase']}:")
     screen.block(table_of(peak["parts"]))
     screen.line(f"The largest batch that fits is {largest:,}." if largest else "No batch fits.")
 

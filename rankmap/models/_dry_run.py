@@ -34,7 +34,8 @@ class Peak:
             A short table.
 
         Example:
-            >>> print(rankmap.models.dry_run(lambda gpu: torch.empty(1 << 28, device=gpu)).explain())
+            >>> peak = rankmap.models.dry_run(lambda gpu: torch.empty(1 << 28, device=gpu))
+            >>> print(peak.explain())
             The peak is 1.0 GiB, in the set-up, ...
         """
         return "\n".join(self._lines)

@@ -144,9 +144,8 @@ def _with_adapters(model: Any, training: Training) -> Any:
         # peft passes over a wrong name in silence if another is right.
         for target in targets:
             if not any(name.endswith(f".{target}") for name in names):
-                raise SettingError(
-                    f"The LoRA target {target!r:.80} matches no module of {kind}.\n{_choices(model)}"
-                )
+                cause = f"The LoRA target {target!r:.80} matches no module of {kind}"
+                raise SettingError(f"{cause}.\n{_choices(model)}")
     chosen = "all-linear" if targets == ("all-linear",) else targets and list(targets)
     config = peft.LoraConfig(r=training.lora, target_modules=chosen, lora_dropout=_LORA_DROPOUT)
     try:

@@ -28,12 +28,8 @@ class TrainingDemand(Demand):
         self, sized: Sized, training: Training, context: int, batch: int, recording: Recording
     ) -> None:
         super().__init__(sized, layers_of(sized), 1.0)
-        self.training, self.context, self.batch, self.recording = (
-            training,
-            context,
-            batch,
-            recording,
-        )
+        self.training, self.recording = training, recording
+        self.context, self.batch = context, batch
         self._layer_of = cache(partial(layer_of, homes=homes_of(self.layers)))
         self.peaks: Mapping[Device | None, Figures] = {None: recording.figures()}
         loads = Counter[str]()
@@ -62,14 +58,14 @@ class TrainingDemand(Demand):
             return demand
         by_layer = {layer.names[0]: home for layer, home in zip(self.layers, homes, strict=True)}
         planned, besides = _packing.load_of(self.load.layers, homes), dict(self.load.besides)
-        peaks = {}
+        peaks: dict[Device | None, Figures] = {}
         for device, load in planned.items():
             here = {name for name, home in by_layer.items() if home == device}
             limit = _limit(machine, device, rooms[device])
             peaks[device] = self.recording.figures(limit, self._is_in(here))
             if peaks[device].reserved > rooms[device]:
                 besides[device.uuid] = peaks[device].reserved - load
-        demand.peaks, demand.load = {**peaks}, self.load._replace(besides=besides)
+        demand.peaks, demand.load = peaks, self.load._replace(besides=besides)
         demand.nbytes = sum(each.reserved for each in peaks.values())
         return demand
 

@@ -1,12 +1,14 @@
-"""Placing and sharding a model, and what it needs against its real peak."""
+"""Placing, sharding and training a model, and what it needs against its real peak."""
 
+import gc
 import io
 import json
 from contextlib import redirect_stdout
+from functools import partial
 
 import rankmap
 from rankmap import _cli
-from steps.rank import step
+from steps.rank import MIB, step
 
 
 def small_llama():
@@ -73,3 +75,43 @@ def workload(me):
     return "need / peak for grouped, windowed and latent attention: " + ", ".join(
         f"{ratio:.2f}" for ratio in ratios
     )
+
+
+def _train(checkpointing, device):
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 8000}
+    with device:
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        tokens = torch.ones(8, 1024, dtype=torch.long, device=device)
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@step(frameworks=["torch"], needs=["transformers", "kernels"], is_slow=True)
+def training(me):
+    """`dry_run` against the same loop for real."""
+    torch, device, found = me.library, rankmap.bind().to_torch(), []
+    for name, checkpointing in ("plain", False), ("checkpointing", True):
+        peak = rankmap.models.dry_run(partial(_train, checkpointing))
+        gc.collect()
+        torch.cuda.init()
+        torch._C._cuda_clearCublasWorkspaces()  # the prediction has them in it
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        _train(checkpointing, device)
+        real = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        ratios = peak.allocated / real[0], peak.reserved / real[1]
+        found.append(f"{name} {ratios[0]:.3f} and {ratios[1]:.3f} of {real[1] // MIB} MiB")
+        print(peak.explain())
+        assert abs(ratios[0] - 1) <= 0.05 and abs(ratios[1] - 1) <= 0.1, found
+    return f"predicted / real, allocated and reserved: {'; '.join(found)}"

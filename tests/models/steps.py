@@ -2,6 +2,7 @@
 
 import gc
 from functools import partial
+from unittest import mock
 
 import torch
 import transformers
@@ -63,11 +64,15 @@ STEPS = {
     "encoder, autocast": partial(encoder, autocast=True),
     "serving": serving,
     "Llama": partial(language_model, kind="llama", num_key_value_heads=2),
-    "Llama in bfloat16": partial(language_model, kind="llama", dtype="bfloat16", num_key_value_heads=2),
+    "Llama in bfloat16": partial(
+        language_model, kind="llama", dtype="bfloat16", num_key_value_heads=2
+    ),
     "Llama, autocast": partial(language_model, kind="llama", autocast=True),
     "a window": partial(language_model, kind="mistral", dtype="bfloat16", sliding_window=64),
     "GPT-2": partial(language_model, kind="gpt2"),
-    "GPT-2, eager": partial(language_model, kind="gpt2", attn_implementation="eager", vocab_size=100),
+    "GPT-2, eager": partial(
+        language_model, kind="gpt2", attn_implementation="eager", vocab_size=100
+    ),
 }
 
 
@@ -78,6 +83,36 @@ def real_peak(step):
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    assert torch.cuda.memory_reserved() == 0
+    assert torch.cuda.memory_reserved() <= 2 << 20  # bitsandbytes keeps a table
     step(torch.device("cuda", torch.cuda.current_device()))
     return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+
+def trainer(folder, training, context, batch, **loading):
+    """transformers' own Trainer, for two steps, on the model that a folder holds."""
+    import peft
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **loading)
+    if "quantization_config" in loading:
+        for name, module in model.named_modules():
+            if "norm" in name:
+                module.float()
+    if training.lora:
+        targets = training.lora_targets and list(training.lora_targets)
+        config = peft.LoraConfig(r=training.lora, target_modules=targets, lora_dropout=0.1)
+        model = peft.get_peft_model(model, config)
+    tokens = torch.ones(context, dtype=torch.long)
+    arguments = transformers.TrainingArguments(
+        f"{folder}/output",
+        per_device_train_batch_size=batch,
+        max_steps=2,
+        optim={"adamw": "adamw_torch", "sgd": "sgd"}[training.optimizer],
+        gradient_checkpointing=training.checkpointing,
+        bf16=training.autocast == "bfloat16",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    items = [{"input_ids": tokens, "labels": tokens}] * (2 * batch)
+    # Idle kernels would give a wrong answer to whether each row is one sequence.
+    with mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None):
+        transformers.Trainer(model, arguments, train_dataset=items).train()

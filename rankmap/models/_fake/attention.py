@@ -43,7 +43,7 @@ def choose(
 def _suits_flash(
     capability: tuple[int, int], query: Any, key: Any, value: Any, is_causal: bool
 ) -> bool:
-    is_usable = torch.backends.cuda.flash_sdp_enabled() and capability >= (8, 0)  # type: ignore[no-untyped-call]
+    is_usable = torch.backends.cuda.flash_sdp_enabled() and capability >= (8, 0)
     is_square = query.shape[-2] == key.shape[-2]
     widths_suit = query.shape[-1] == value.shape[-1] <= 256
     return bool(
@@ -60,7 +60,7 @@ def _flash(query: Any, key: Any, value: Any, dropout: float, is_causal: bool) ->
 
 
 def _suits_efficient(capability: tuple[int, int], query: Any, key: Any, value: Any) -> bool:
-    if not torch.backends.cuda.mem_efficient_sdp_enabled():  # type: ignore[no-untyped-call]
+    if not torch.backends.cuda.mem_efficient_sdp_enabled():
         return False
     if query.dtype == torch.float64 or (query.dtype == torch.bfloat16 and capability < (8, 0)):
         return False

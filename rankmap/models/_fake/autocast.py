@@ -51,7 +51,9 @@ def call(tracer: Any, function: Any, kernel: Callable[..., Any], args: Any, kwar
             args, kwargs = args[:1], _giving_float32(function, args, kwargs)
         return kernel(*args, **kwargs)
     dtype = torch.float32
-    if name in _NARROW.split() or (name in _WIDEST.split() and all(each.dtype == narrow for each in eligible)):
+    if name in _NARROW.split() or (
+        name in _WIDEST.split() and all(each.dtype == narrow for each in eligible)
+    ):
         dtype = narrow
     cast = [_cast(tracer, each, dtype) for each in reversed(args)]  # in C++'s order
     return kernel(*reversed(cast), **kwargs)
@@ -81,6 +83,6 @@ def _cast(tracer: Any, value: Any, dtype: Any) -> Any:
     if not (is_weight and value.dtype == torch.float32 and torch.is_autocast_cache_enabled()):
         return value.to(dtype)
     if id(value) not in tracer.casts:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             tracer.casts[id(value)] = value, value.to(dtype)
     return tracer.casts[id(value)][1]

@@ -18,7 +18,7 @@ import torch
 from rankmap.models._fake import attention, autocast
 
 aten = torch.ops.aten
-_KEY = torch._C.DispatchKey.AutocastIPU
+_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _KEYS = torch._C.DispatchKeySet(_KEY)
 _TRACER: ContextVar[Any] = ContextVar("tracer")
 
@@ -81,7 +81,7 @@ class _FusedNorm(torch.autograd.Function):
 def _rms_norm(tracer: Any, tensor: Any, shape: Any, weight: Any = None, eps: Any = None) -> Any:
     is_fused = hasattr(aten, "_fused_rms_norm_backward") and tracer.is_on_gpu(tensor)
     if is_fused and (weight is None or weight.dtype == tensor.dtype):
-        return _FusedNorm.apply(tensor, weight, math.prod(shape))  # type: ignore[no-untyped-call]
+        return _FusedNorm.apply(tensor, weight, math.prod(shape))
     return aten.rms_norm(tensor, shape, weight, eps)
 
 
@@ -103,7 +103,7 @@ class _GroupedProduct(torch.autograd.Function):
 
 def _grouped_mm(tracer: Any, rows: Any, matrices: Any, *options: Any, **named: Any) -> Any:
     if (rows.ndim, matrices.ndim) == (2, 3):
-        return _GroupedProduct.apply(rows, matrices)  # type: ignore[no-untyped-call]
+        return _GroupedProduct.apply(rows, matrices)
     return aten._grouped_mm(rows, matrices, *options, **named)
 
 

@@ -36,7 +36,7 @@ def for_real() -> Iterator[None]:
 
 
 class Disguise(TorchFunctionMode):
-    """torch switches a mode off while it handles a call, so torch's own functions see through it."""
+    """torch switches a mode off while it handles a call, so its own functions see through it."""
 
     def __init__(self, tracer: DryTracer, ordinal: int) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Disguise(TorchFunctionMode):
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         place_of = tracer.place_of
         self._handlers: dict[Any, Callable[..., Any]] = {
-            Tensor.device.__get__: self._device_of,  # type: ignore[attr-defined]
+            Tensor.device.__get__: self._device_of,
             Tensor.is_cuda.__get__: lambda tensor: place_of(tensor) == "cuda",  # type: ignore[attr-defined]
             Tensor.is_cpu.__get__: lambda tensor: place_of(tensor) == "cpu",  # type: ignore[attr-defined]
             Tensor.is_meta.__get__: lambda tensor: place_of(tensor) == "meta",  # type: ignore[attr-defined]
@@ -70,7 +70,7 @@ class Disguise(TorchFunctionMode):
         """For the user's code that torch calls back, as in a backward pass."""
 
         def disguised(*args: Any, **kwargs: Any) -> Any:
-            if self in _get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+            if self in _get_current_function_mode_stack():
                 return function(*args, **kwargs)
             with self:
                 return function(*args, **kwargs)
@@ -120,7 +120,7 @@ class Disguise(TorchFunctionMode):
 
     def _place(self, device: Any) -> str:
         if device is None:
-            stack = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+            stack = _get_current_function_mode_stack()
             device = next((each.device for each in stack if isinstance(each, DeviceContext)), "cpu")
         # torch would ask the driver which kind of device a bare number means.
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)

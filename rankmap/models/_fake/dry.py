@@ -20,8 +20,14 @@ aten = torch.ops.aten
 MOST_BLOCKS = 2_000_000
 _READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 # What each fills its result with. None stands for its last argument.
-_FROM_SHAPES = {aten.zeros_like: 0, aten.new_zeros: 0, aten.ones_like: 1, aten.new_ones: 1}
-_FROM_SHAPES |= dict.fromkeys([aten.full_like, aten.new_full])
+_FROM_SHAPES = {
+    aten.zeros_like: 0,
+    aten.new_zeros: 0,
+    aten.ones_like: 1,
+    aten.new_ones: 1,
+    aten.full_like: None,
+    aten.new_full: None,
+}
 _CONVOLUTIONS = (
     "cuDNN's workspace for a convolution is unknown. It is counted as one more copy of the input "
     "and the output, and the real one may be larger."
@@ -39,7 +45,7 @@ class DryTracer(Tracer):
         self.notes: dict[str, None] = {}  # on what was assumed
         self.refusal: CannotPredictError | None = None  # kept, since a step may catch it
         self.unknown = Unknown(self.refuse_a_value)
-        self.twins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.twins: Any = WeakIdKeyDictionary()
         self.target: str | None = None  # the place that the Python call in progress asked for
         self.inputs: Sequence[Any] = ()  # that call's tensors
         self._phases_with_workspace: set[str] = set()

@@ -27,7 +27,7 @@ def in_order(function: Any, results: list[Any]) -> list[tuple[int, Any]]:
 def bytes_of(function: Any, args: Any, number: int, result: Any, on_cpu: bool) -> int:
     """The block of one of an operation's results."""
     if function.overloadpacket in _LOSSES:  # the mean stays in the block of all the elements
-        return max(each.nbytes for each in args[:2])
+        return int(max(each.nbytes for each in args[:2]))
     if function is aten.log_sigmoid_forward.default and number == 1 and not on_cpu:
         return 0  # a buffer that only the CPU uses
     return int(result.untyped_storage().nbytes())

@@ -17,7 +17,7 @@ _KINDS = (
     torch.nn.Module,
     torch.optim.Optimizer,
     torch.optim.lr_scheduler.LRScheduler,
-    torch.amp.GradScaler,  # type: ignore[attr-defined]
+    torch.amp.GradScaler,
 )
 _DEPTH = 3  # an optimizer's attributes, its state, and one parameter's
 

@@ -34,7 +34,7 @@ class QuantisedLinear(torch.nn.Linear):
 
     def forward(self, rows: Any) -> Any:
         shape = self.out_features, self.in_features
-        product = _Product.apply(rows.to(self.compute_dtype), shape)  # type: ignore[no-untyped-call]
+        product = _Product.apply(rows.to(self.compute_dtype), shape)
         return product.to(rows.dtype)
 
 

@@ -62,7 +62,7 @@ def recipe_for(fake: Any, values: Callable[[], Any], depth: int = 0) -> Recipe:
     view, nbytes = View.of(fake, None), fake.untyped_storage().nbytes()
 
     def make() -> Any:
-        storage = torch.UntypedStorage(nbytes)  # type: ignore[no-untyped-call]
+        storage = torch.UntypedStorage(nbytes)
         view.over(storage).copy_(values())
         return storage
 
@@ -96,7 +96,7 @@ class Call:
         """For the storage of its first argument, once it has run."""
 
         def make() -> Any:
-            storage = torch.UntypedStorage(nbytes)  # type: ignore[no-untyped-call]
+            storage = torch.UntypedStorage(nbytes)
             if view.recipe:
                 storage.copy_(view.recipe.storage())
             self.run([view.over(storage)] if in_a_list else view.over(storage))

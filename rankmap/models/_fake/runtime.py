@@ -54,7 +54,7 @@ def outside_any_run() -> Iterator[None]:
         torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
     ]
     try:
-        with _disable_current_modes(), choices.left_to_torch():  # type: ignore[no-untyped-call]
+        with _disable_current_modes(), choices.left_to_torch():
             yield
     finally:
         for mode in reversed(modes):
@@ -150,7 +150,7 @@ class Runtime:
     def _answer(self, answer: Any, *_: Any, **__: Any) -> Any:
         """A function that caches what it is told mustn't go on believing it."""
         for frame in frames.callers():
-            function = frame.f_globals.get(frame.f_code.co_name)
+            function: Any = frame.f_globals.get(frame.f_code.co_name)
             if hasattr(function, "cache_clear"):
                 self._undo.callback(function.cache_clear)
         return answer

@@ -158,6 +158,7 @@ class Tracer(TorchDispatchMode):
 
     def borrow(self, sizes: Iterable[int], inputs: Iterable[Any]) -> None:
         """Blocks that a kernel holds only while it runs."""
+        self.settle()
         addresses = [
             self.allocate(nbytes, f"scratch {number}", self._origin(inputs))
             for number, nbytes in enumerate(sizes)
