@@ -7,7 +7,7 @@ wholly free, and ask again. They differ in how they round and cut, which is thei
 
 import math
 from bisect import bisect_left, insort
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -106,8 +106,6 @@ class Pieces:
         self.by_size: list[tuple[int, int]] = []  # each with its address
         self.size_at: dict[int, int] = {}
         self._start_of: dict[int, int] = {}  # by where the piece ends
-        self.page = 0  # if the segment is expandable
-        self.mapped = 0  # a bit for each of its pages that has memory
 
     def add(self, address: int, size: int) -> None:
         """It joins its free neighbours."""
@@ -129,16 +127,62 @@ class Pieces:
         place = bisect_left(self.by_size, (size,))
         return self.by_size[place] if place < len(self.by_size) else None
 
+
+class Expandable(Pieces):
+    """Those of one segment that grows and shrinks by pages. Only the mapped ones have memory.
+
+    torch's has addresses for 9/8 of the card, and then starts another. This one has no end.
+    """
+
+    def __init__(self, page: int) -> None:
+        super().__init__()
+        self._page, self._unmapped = page, Pieces()
+        self._unmapped.add(0, 1 << _SEGMENT_BITS)
+
+    def smallest_for(self, size: int) -> tuple[int, int] | None:
+        """torch spares a piece that could still grow."""
+
+        def reach(piece: tuple[int, int]) -> int:
+            length, address = piece
+            return length + self._unmapped.size_at.get(address + length, 0)
+
+        place, pieces = bisect_left(self.by_size, (size,)), self.by_size
+        while place + 1 < len(pieces) and reach(pieces[place + 1]) < reach(pieces[place]):
+            place += 1
+        return pieces[place] if place < len(pieces) else None
+
+    def to_map(self, size: int) -> tuple[int, dict[int, int]]:
+        """The lowest address where a block would have room, and the bytes to map at each gap."""
+        for gap in sorted(self._unmapped.size_at):
+            start = end = self._start_of.get(gap, gap)
+            gaps = {}
+            while end < start + size and (end in self.size_at or end in self._unmapped.size_at):
+                if end in self._unmapped.size_at:
+                    wanted = round_up(start + size - end, self._page)
+                    gaps[end] = min(wanted, self._unmapped.size_at[end])
+                end += gaps.get(end) or self.size_at[end]
+            if end >= start + size:
+                break
+        return start, gaps
+
+    def map(self, address: int, size: int) -> None:
+        if rest := self._unmapped.remove(address) - size:
+            self._unmapped.add(address + size, rest)
+        self.add(address, size)
+
     def unmap_free_pages(self) -> int:
-        before = self.mapped.bit_count()
-        for address, size in self.size_at.items():
-            end = min((address + size) // self.page, self.mapped.bit_length())
-            self.mapped &= ~_bits(-(-address // self.page), end)
-        return (before - self.mapped.bit_count()) * self.page
-
-
-def _bits(first: int, end: int) -> int:
-    return (1 << end) - (1 << first) if first < end else 0
+        freed = 0
+        for address, size in list(self.size_at.items()):
+            end = address + size
+            first, last = round_up(address, self._page), end - end % self._page
+            if first < last:
+                self.remove(address)
+                self._unmapped.add(first, last - first)
+                freed += last - first
+                for start, stop in (address, first), (last, end):
+                    if start < stop:
+                        self.add(start, stop - start)
+        return freed
 
 
 class Taken(NamedTuple):
@@ -156,21 +200,24 @@ class Pool:
     def __init__(self, rules: Rules, limit: float = math.inf, grain: int = 1) -> None:
         self.held = self.peak = 0
         self._rules, self._limit, self._grain = rules, limit, grain
-        self._pieces: defaultdict[Hashable, Pieces] = defaultdict(Pieces)
+        self._pieces: dict[Hashable, Pieces] = {}
         self._segments: dict[int, int] = {}  # the size of each, by its address
         self._newest = 0
 
     def take(self, nbytes: int, stream: Hashable = 0) -> Taken:
         rules = self._rules
         size = rules.rounded(max(1, nbytes))
-        pieces = self._pieces[stream, rules.is_small(size)]
+        if (key := (stream, rules.is_small(size))) not in self._pieces:
+            page = rules.page_for(size)
+            self._pieces[key] = Expandable(page) if page else Pieces()
+        pieces = self._pieces[key]
         found = pieces.smallest_for(size)
         if found and rules.may_use(found[0], size):
             piece, address = found
+        elif isinstance(pieces, Expandable):
+            piece, address = self._expand(pieces, size)
         else:
             piece, address = self._new_segment(pieces, size)
-        if pieces.page:
-            self._map(pieces, _bits(address // pieces.page, -(-(address + size) // pieces.page)))
         pieces.remove(address)
         if not rules.cuts(piece, size):
             return Taken(pieces, address, piece)
@@ -199,22 +246,22 @@ class Pool:
         return in_pages(segment, self._grain)
 
     def _new_segment(self, pieces: Pieces, size: int) -> tuple[int, int]:
-        if page := self._rules.page_for(size):
-            pieces.page, segment, address = page, 1 << _SEGMENT_BITS, 0
-        else:
-            segment = self._rules.segment_for(size)
-            self._make_room(self._cost(segment))
-            self._grow(self._cost(segment))
-            # Of equal pieces, torch uses the one in the oldest segment.
-            address = self._newest = self._newest + (1 << _SEGMENT_BITS)
-            self._segments[address] = segment
+        segment = self._rules.segment_for(size)
+        self._make_room(self._cost(segment))
+        self._grow(self._cost(segment))
+        # Of equal pieces, torch uses the one in the oldest segment.
+        address = self._newest = self._newest + (1 << _SEGMENT_BITS)
+        self._segments[address] = segment
         pieces.add(address, segment)
         return segment, address
 
-    def _map(self, pieces: Pieces, pages: int) -> None:
-        self._make_room((pages & ~pieces.mapped).bit_count() * pieces.page)
-        self._grow((pages & ~pieces.mapped).bit_count() * pieces.page)
-        pieces.mapped |= pages
+    def _expand(self, pieces: Expandable, size: int) -> tuple[int, int]:
+        self._make_room(sum(pieces.to_map(size)[1].values()))
+        address, gaps = pieces.to_map(size)  # there may be more of them now
+        for gap, nbytes in gaps.items():
+            pieces.map(gap, nbytes)
+            self._grow(nbytes)
+        return pieces.size_at[address], address
 
     def _grow(self, nbytes: int) -> None:
         self.held += nbytes
@@ -226,7 +273,7 @@ class Pool:
 
     def give_back(self) -> None:
         for pieces in self._pieces.values():
-            if pieces.page:
+            if isinstance(pieces, Expandable):
                 self.held -= pieces.unmap_free_pages()
                 continue
             for address, size in list(pieces.size_at.items()):

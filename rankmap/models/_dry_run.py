@@ -72,15 +72,17 @@ def dry_run(step: Callable[[Any], object]) -> Peak:
             f"step is a {type(step).__name__}; it must be a function that takes a torch.device, "
             "and builds and runs the model there."
         )
+    from rankmap.models._fake.disguise import device_of_the_block
     from rankmap.models._fake.run import Run
     from rankmap.models._fake.runtime import outside_any_run
 
+    default_device = device_of_the_block()
     with outside_any_run():
         state = PROCESS.state()
         machine, caller = state.machine, state.caller(PROCESS.teams.of(None))
         mine = own_assignment(state, caller.launch)
         card = card_of(machine, mine.gpu, mine.ordinals[0] if mine.gpu else 0)
-        recording = Run(card).record(step)
+        recording = Run(card, default_device).record(step)
         shares = shares_of(caller, mine)
         share = shares.nbytes["device"]
         figures = recording.figures(limit_of(machine, mine.gpu, share))

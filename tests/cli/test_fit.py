@@ -9,7 +9,9 @@ from tests.models.examples import GPT2
 
 def test_the_table(capsys):
     assert main(["fit", GPT2, "--simulate", "4x1GiB"]) == 0
-    title, _, *table = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    title, scope, _, *table = lines
+    assert scope == "The 1.5 covers loading and short prompts only, not a long context or training."
     assert (
         title
         == f"{GPT2}: 474.7 MiB in float32, 712.1 MiB with overhead 1.5, on a simulated machine"

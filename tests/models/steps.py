@@ -116,3 +116,12 @@ def trainer(folder, training, context, batch, **loading):
     # Idle kernels would give a wrong answer to whether each row is one sequence.
     with mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None):
         transformers.Trainer(model, arguments, train_dataset=items).train()
+
+
+def save_small(folder, kind="llama", has_weights=False, **settings):
+    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
+    with torch.device("cpu" if has_weights else "meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    (model if has_weights else config).save_pretrained(folder)
+    return str(folder)

@@ -42,10 +42,14 @@ def test_largest_runs_and_is_near_the_true_limit(gpu, settings, names):
 def test_the_model_takes_what_the_real_allocator_does_on_generated_traces(gpu, settings):
     code = """
         import random
-        from rankmap._frameworks.hooks import torch_rules
         from rankmap._frameworks.pools import Pool
+        from rankmap._frameworks.torch_settings import rules_in, rules_in_snapshot
         torch.cuda.init()
-        rules, ratios = torch_rules(torch.cuda.memory._snapshot()["allocator_settings"]), []
+        rules, ratios = rules_in_snapshot(torch.cuda.memory._snapshot()), []
+        unstarted = rules_in(os.environ)
+        sizes = [3**power for power in range(24)]
+        assert list(map(unstarted.rounded, sizes)) == list(map(rules.rounded, sizes))
+        assert vars(unstarted) | {"divisions": 0} == vars(rules) | {"divisions": 0}
         for seed in range(20):
             dice, pool, live = random.Random(seed), Pool(rules), []
             torch.cuda.reset_peak_memory_stats()
@@ -62,6 +66,38 @@ def test_the_model_takes_what_the_real_allocator_does_on_generated_traces(gpu, s
         report(ratios)
     """
     assert gpu.python(START + code, PYTORCH_ALLOC_CONF=settings) == pytest.approx([1] * 20, 0.01)
+
+
+@pytest.mark.parametrize("settings", ["", "expandable_segments:True"])
+def test_the_model_gives_back_its_cache_and_runs_out_when_the_real_allocator_does(gpu, settings):
+    code = """
+        import itertools, random
+        from rankmap._frameworks.pools import Pool
+        from rankmap._frameworks.torch_settings import rules_in
+        limit = torch.cuda.mem_get_info()[0] - 33 * MIB  # which the driver keeps back
+        ratios = []
+        for seed in range(8):
+            dice, pool, live = random.Random(seed), Pool(rules_in(os.environ), limit), []
+            torch.cuda.reset_peak_memory_stats()
+            last, real_last, peak = 0, 0, 0
+            for turn in itertools.count(1):
+                if len(live) > 3:
+                    pool.free(live.pop(dice.randrange(len(live)))[1])
+                nbytes = int(dice.uniform(2, 4) * turn * MIB)  # so that the cache is of little use
+                taken = pool.take(nbytes)
+                if pool.peak <= limit:
+                    last, peak = turn, pool.peak
+                try:
+                    live.append((torch.empty(nbytes, dtype=torch.uint8, device="cuda"), taken))
+                except torch.OutOfMemoryError:
+                    break
+                real_last = turn
+            assert last <= real_last
+            ratios += peak / torch.cuda.max_memory_reserved(), last / real_last
+            live.clear(), torch.cuda.empty_cache()
+        report(ratios)
+    """
+    assert gpu.python(START + code, PYTORCH_ALLOC_CONF=settings) == pytest.approx([1] * 16, 0.01)
 
 
 def test_backward_is_counted_and_nothing_stays_switched_on(gpu):

@@ -35,11 +35,18 @@ def for_real() -> Iterator[None]:
         yield
 
 
+def device_of_the_block() -> Any:
+    """What `with torch.device(...)` or a real `set_default_device` has chosen, or None."""
+    stack = _get_current_function_mode_stack()
+    return next((each.device for each in stack if isinstance(each, DeviceContext)), None)
+
+
 class Disguise(TorchFunctionMode):
     """torch switches a mode off while it handles a call, so its own functions see through it."""
 
-    def __init__(self, tracer: DryTracer, ordinal: int) -> None:
+    def __init__(self, tracer: DryTracer, ordinal: int, default_device: Any) -> None:
         super().__init__()
+        self.default_device = default_device or "cpu"
         self._tracer, self.gpu = tracer, torch.device("cuda", ordinal)
         self._has_named_a_gpu = False
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -120,8 +127,7 @@ class Disguise(TorchFunctionMode):
 
     def _place(self, device: Any) -> str:
         if device is None:
-            stack = _get_current_function_mode_stack()
-            device = next((each.device for each in stack if isinstance(each, DeviceContext)), "cpu")
+            device = device_of_the_block() or self.default_device
         # torch would ask the driver which kind of device a bare number means.
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
         if device.type in ("cpu", "meta"):

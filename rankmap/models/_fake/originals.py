@@ -19,7 +19,7 @@ _KINDS = (
     torch.optim.lr_scheduler.LRScheduler,
     torch.amp.GradScaler,
 )
-_DEPTH = 3  # an optimizer's attributes, its state, and one parameter's
+_DEPTH = 4  # an optimizer's attributes, its groups, one group, and that group's parameters
 
 
 @contextmanager

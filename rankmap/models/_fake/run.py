@@ -22,9 +22,9 @@ _ONE_AT_A_TIME = threading.RLock()  # since a run replaces functions of torch's
 
 
 class Run:
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, default_device: Any = None) -> None:
         self.tracer = DryTracer(card.capability, card.workspace)
-        self._card, self._disguise = card, Disguise(self.tracer, card.ordinal)
+        self._card, self._disguise = card, Disguise(self.tracer, card.ordinal, default_device)
         self._runtime = Runtime(self.tracer, self._disguise, card)
         self._steps = 0  # of optimizers
 

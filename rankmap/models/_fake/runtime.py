@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from types import SimpleNamespace
+from types import ClassMethodDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from rankmap.models._fake import choices, frames, pretrained
 from rankmap.models._fake.disguise import Disguise, for_real
@@ -112,6 +113,11 @@ class Runtime:
             "torch.cuda:empty_cache": self._empty_cache,
             "torch.accelerator:empty_cache": self._empty_cache,
             "torch:clear_autocast_cache": lambda _: tracer.casts.clear(),
+            "torch:set_default_device": self._set_default_device,
+            "torch:get_default_device": lambda _: torch.empty(0).device,
+            # These take tensors without asking the modes, which would have given them the twins.
+            "torch._C:_group_tensors_by_device_and_dtype": self._with_twins,
+            "torch.autograd.function:Function.apply": self._with_twins,
             "torch:compile": self._compile,
             "torch:load": self._load,
             "torch._C._nn:_parse_to": _parse_to,
@@ -136,15 +142,16 @@ class Runtime:
 
     def _replace(self, owner: Any, attribute: str, replacement: Callable[..., Any]) -> None:
         stored = vars(owner)[attribute]
-        is_wrapped = isinstance(stored, classmethod | staticmethod)
-        original = stored.__func__ if is_wrapped else stored
+        method = classmethod(stored) if type(stored) is ClassMethodDescriptorType else stored
+        is_wrapped = isinstance(method, classmethod | staticmethod)
+        original = method.__func__ if is_wrapped else method
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if self.is_current():
                 return replacement(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        setattr(owner, attribute, type(stored)(call) if is_wrapped else call)
+        setattr(owner, attribute, type(method)(call) if is_wrapped else call)
         self._replaced.callback(setattr, owner, attribute, stored)
 
     def _answer(self, answer: Any, *_: Any, **__: Any) -> Any:
@@ -162,6 +169,14 @@ class Runtime:
         self._tracer.settle()
         self._tracer.trace.give_back()
 
+    def _set_default_device(self, _: Any, device: Any) -> None:
+        self._disguise.default_device = "cpu" if device is None else device
+
+    def _with_twins(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            args, kwargs = tree_map_only(torch.Tensor, self._tracer.fake, (args, kwargs))
+        return function(*args, **kwargs)
+
     def _compile(self, _: Any, model: Any = None, **options: Any) -> Any:
         self._tracer.notes["Compiled code is counted as it runs uncompiled."] = None
         return (lambda function: function) if model is None else model
@@ -176,7 +191,7 @@ class Runtime:
         with outside_any_run():
             loaded = load(file, map_location="meta", **options)
         device = map_location if isinstance(map_location, str | torch.device) else "cpu"
-        return torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.to(device), loaded)
+        return tree_map_only(torch.Tensor, lambda each: each.to(device), loaded)
 
     def _backward(self, run: Any, *args: Any, **kwargs: Any) -> Any:
         inputs, self._tracer.inputs = self._tracer.inputs, ()
