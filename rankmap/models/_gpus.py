@@ -13,7 +13,7 @@ from rankmap._frameworks.torch import Adapter
 from rankmap._node.machine import Machine
 from rankmap.models._source import need
 
-_USUAL_CAPABILITY = (9, 0)
+_USUAL_CAPABILITY = (8, 0)
 
 
 class Card(NamedTuple):
@@ -26,7 +26,7 @@ class Card(NamedTuple):
 
 
 def card_of(machine: Machine, gpu: Gpu | None, ordinal: int = 0) -> Card:
-    """A GPU whose kind is unknown is taken to be an H100, whose workspaces are the larger."""
+    """A GPU whose kind is unknown is taken to be an A100, as most work as that does."""
     capability = (gpu and machine.capability(gpu)) or _USUAL_CAPABILITY
     name, total = gpu.name if gpu else "no GPU", machine.tightest_memory(gpu).total
     cuda = need("torch").cuda

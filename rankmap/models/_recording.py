@@ -14,7 +14,7 @@ SET_UP, FORWARD, BACKWARD, OPTIMIZER = "set-up", "forward pass", "backward pass"
 WEIGHTS, GRADIENTS, STATE = "weights", "gradients", "optimizer state"
 ACTIVATIONS, WORKSPACES, SLACK = "activations", "cuBLAS workspaces", "allocator's slack"
 PARTS = WEIGHTS, GRADIENTS, STATE, ACTIVATIONS, WORKSPACES, SLACK
-EVERYWHERE = "*"  # the module of a block that each of a model's GPUs has
+RETURNED = "<returned>"  # the module of the outputs, once they are sent back to the inputs' GPU
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Origin:
     phase: str
     part: str = ""  # known only once something has used it
     readers: set[str] = field(default_factory=set)  # the modules that have
+    copy_of: str | None = None  # the module of its original. A GPU that has that needs no copy
 
     @property
     def counts_as(self) -> str:
@@ -49,11 +50,19 @@ class Recording:
     notes: tuple[str, ...]  # on what was assumed
 
     def figures(
-        self, limit: float = math.inf, is_here: Callable[[Origin], bool] = lambda _: True
+        self,
+        limit: float = math.inf,
+        is_here: Callable[[Origin], bool] = lambda origin: origin.copy_of is None,
     ) -> Figures:
         """The allocator gives back its cache at `limit`, and goes past that only if it must."""
         pool = Pool(self.rules, limit, PAGE)
-        places = {place for place, origin in enumerate(self.origins) if is_here(origin)}
+        places, workspaces = set[int](), dict[str, int]()
+        for place, origin in enumerate(self.origins):
+            if is_here(origin) and origin.part == WORKSPACES:
+                workspaces.setdefault(origin.phase, place)  # the first serves all later modules
+            elif is_here(origin):
+                places.add(place)
+        places.update(workspaces.values())
         fullest = self.trace.play(pool, places)
         parts, by_module = Counter(dict.fromkeys(PARTS, 0)), Counter[str]()
         for place, nbytes in fullest.items():

@@ -1,6 +1,7 @@
 """The usual step of transformers' `Trainer`, as a dry run."""
 
 import inspect
+import re
 import warnings
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -14,13 +15,11 @@ from rankmap.models._fake.dry import DryTracer
 from rankmap.models._fake.quantised import QuantisedLinear
 from rankmap.models._fake.run import Run
 from rankmap.models._gpus import Card
-from rankmap.models._recording import Recording
+from rankmap.models._recording import FORWARD, RETURNED, Origin, Recording
 from rankmap.models._size import Sized
 from rankmap.models._source import need
 from rankmap.models._training import OPTIMIZERS, Training
 
-# The first has no optimizer state until its end, and the second cuts up the cache that it left.
-_STEPS = 2
 _MASKLESS = "rankmap_maskless"
 _LORA_DROPOUT = 0.1  # any at all keeps a copy of each adapter's input
 
@@ -29,9 +28,12 @@ class SettingError(ValueError):
     """The model can't be trained as `Training` says."""
 
 
-def record(sized: Sized, training: Training, context: int, batch: int, card: Card) -> Recording:
-    run = Run(card)
-    step = partial(_train, run.tracer, sized, training, (batch, context))
+def record(
+    sized: Sized, training: Training, shape: tuple[int, int], accumulates: bool, card: Card
+) -> Recording:
+    """A run that `accumulates` has the gradients of one batch all through the next."""
+    run, (batch, context) = Run(card), shape
+    step = partial(_train, run.tracer, sized, training, shape, accumulates)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -45,12 +47,18 @@ def record(sized: Sized, training: Training, context: int, batch: int, card: Car
         cause = describe_error(error).partition("\n")[0][:300]
         raise kind(
             f"{type(sized.module).__name__} can't be trained on {batch} x {context:,} fake tokens "
-            f"({cause}).\nCheck the context, or pass your own loop to rankmap.models.dry_run."
+            f"({cause}).\nIf the context is within the model's limit, pass your own loop to "
+            "rankmap.models.dry_run."
         ) from error
 
 
 def _train(
-    tracer: DryTracer, sized: Sized, training: Training, shape: tuple[int, int], device: Any
+    tracer: DryTracer,
+    sized: Sized,
+    training: Training,
+    shape: tuple[int, int],
+    accumulates: bool,
+    device: Any,
 ) -> None:
     inner = pretrained.build(sized, device)
     model = _prepared(inner, sized, training)
@@ -58,13 +66,24 @@ def _train(
         if origin := tracer.origin_of(tensor):
             origin.module = name
     trained = [each for each in model.parameters() if each.requires_grad]
+    if not trained:
+        raise SettingError(
+            f"Every weight of this {type(inner).__name__} is frozen.\nGive lora a rank."
+        )
+    if training.autocast == "float16" and any(each.dtype == torch.float16 for each in trained):
+        raise SettingError(
+            "autocast is float16, and Trainer can't unscale the gradients of float16 weights.\nUse "
+            "float32 as the dtype, or bfloat16 for both."
+        )
     optimizer = getattr(torch.optim, OPTIMIZERS[training.optimizer])(trained, lr=1e-5)
     _fuse_attention(inner, tracer.notes)
     with ExitStack() as hooks:
         tracer.follow(inner, hooks)
-        for _ in range(_STEPS):
-            inputs = _inputs(inner, shape, device)
-            _loss(tracer, model, inputs, training.autocast).backward()
+        # The first step has no optimizer state until its end, and the second cuts up its cache.
+        for batches in 1, 1 + accumulates:
+            for _ in range(batches):
+                inputs = _inputs(inner, shape, device)
+                _loss(tracer, model, inputs, training.autocast).backward()
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             model.zero_grad()
@@ -82,18 +101,25 @@ def _fuse_attention(model: Any, notes: dict[str, None]) -> None:
         kernels = need("transformers").AttentionInterface
         kernels.register(_MASKLESS, kernels()["sdpa"])
         config._attn_implementation = _MASKLESS
-        notes["A sliding window is counted as in flash attention, with no mask."] = None
+        note = "A sliding window is counted as in flash_attention_2; sdpa's mask takes more."
+        notes[note] = None
 
 
 def _loss(tracer: DryTracer, model: Any, inputs: dict[str, Any], autocast: str | None) -> Any:
     with torch.autocast("cuda", getattr(torch, autocast)) if autocast else nullcontext():
         output = model(**inputs)
     tracer.enter("")
-    logits = output["logits"]
-    if origin := tracer.origin_of(logits):
-        origin.readers.add("")  # accelerate sends the outputs back to the first GPU
-    if autocast:
-        tracer.borrow([4 * logits.numel() * (logits.dtype != torch.float32)], [])  # and widens them
+    logits, addresses = output.get("logits"), []
+    if logits is not None and (origin := tracer.origin_of(logits)):
+        # accelerate sends the outputs back to the inputs' GPU, and there undoes autocast.
+        tracer.settle()
+        sent = Origin(RETURNED, FORWARD, copy_of=origin.module)
+        addresses.append(tracer.allocate(logits.nbytes, "sent", sent))
+        if autocast and logits.dtype != torch.float32:
+            widened = Origin(RETURNED, FORWARD)
+            addresses.append(tracer.allocate(4 * logits.numel(), "widened", widened))
+    for address in addresses:
+        tracer.trace.free(address)
     return output["loss"]
 
 
@@ -107,8 +133,10 @@ def _inputs(model: Any, shape: tuple[int, int], device: Any) -> dict[str, Any]:
             "such as AutoModelForCausalLM, or your own loop to rankmap.models.dry_run."
         )
     token = 3 if getattr(config, "pad_token_id", None) != 3 else 4  # any that isn't padding
-    inputs = {"input_ids": torch.full(shape, token, device=device)}
     per_item = kind.endswith("SequenceClassification")
+    if per_item:  # any tokenizer has a pad token, and any kind of label takes as little
+        config.pad_token_id, config.problem_type = config.pad_token_id or 0, None
+    inputs = {"input_ids": torch.full(shape, token, device=device)}
     inputs["labels"] = torch.zeros(
         shape[:1] if per_item else shape, dtype=torch.long, device=device
     )
@@ -126,10 +154,8 @@ def _prepared(model: Any, sized: Sized, training: Training) -> Any:
         for name, weight in model.named_parameters():
             weight.requires_grad_(name not in frozen)
         return model
-    if sized.is_quantised:  # as in QLoRA, which makes all that passes between the layers float32
-        for name, module in model.named_modules():
-            if "norm" in f"{name} {type(module).__name__}".lower() and not module._modules:
-                module.float()
+    if sized.is_quantised:  # as in peft's prepare_model_for_kbit_training
+        model.float()
     return _with_adapters(model, training)
 
 
@@ -147,15 +173,17 @@ def _with_adapters(model: Any, training: Training) -> Any:
                 cause = f"The LoRA target {target!r:.80} matches no module of {kind}"
                 raise SettingError(f"{cause}.\n{_choices(model)}")
     chosen = "all-linear" if targets == ("all-linear",) else targets and list(targets)
-    config = peft.LoraConfig(r=training.lora, target_modules=chosen, lora_dropout=_LORA_DROPOUT)
+    config = peft.LoraConfig(r=training.lora, target_modules=chosen)
     try:
         adapted = peft.get_peft_model(model, config)
     except ValueError as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise SettingError(
-            f"peft refuses the LoRA targets {targets}: {cause}\n{_choices(model)}"
-        ) from None
-    for module in model.modules():
+        cause = " ".join(str(error).split())
+        cause = re.sub(r"\(.*\) is not supported.*", " is not supported.", cause)[:200]
+        which = f"the LoRA targets {targets}" if targets else "its usual LoRA targets"
+        raise SettingError(f"peft refuses {which}: {cause}\n{_choices(model)}") from None
+    for module in list(model.modules()):
+        if hasattr(module, "lora_dropout") and not hasattr(module, "parameter_name"):
+            module.lora_dropout["default"] = torch.nn.Dropout(_LORA_DROPOUT)  # experts take none
         if isinstance(getattr(module, "base_layer", None), QuantisedLinear) and training.autocast:
             module.cast_input_dtype_enabled = False  # as peft's own layer for bitsandbytes has it
     return adapted

@@ -48,7 +48,8 @@ class Training:
         lora_targets: str | Iterable[str] | None = None,
         autocast: Any = None,
     ) -> None:
-        if not isinstance(optimizer, str) or optimizer.strip().lower() not in OPTIMIZERS:
+        name = str(optimizer).strip().lower().removesuffix("_torch")  # as Trainer has it
+        if name not in OPTIMIZERS:
             raise ValueError(
                 f"optimizer is {optimizer!r:.80}; it must be 'adamw', 'adam' or 'sgd'.\nFor any "
                 "other, write the loop, and pass it to rankmap.models.dry_run."
@@ -65,7 +66,7 @@ class Training:
                 "adapters' rank too."
             )
         vars(self).update(
-            optimizer=optimizer.strip().lower(),
+            optimizer=name,
             checkpointing=checkpointing,
             lora=lora,
             lora_targets=None if lora_targets is None else _names(lora_targets),

@@ -19,14 +19,14 @@ class Adviser:
 
     def __init__(
         self,
-        demand_of: Callable[[Sized, Training, int], TrainingDemand],
+        demand_of: Callable[[Sized, Training, int, bool], TrainingDemand],
         fits: Callable[[TrainingDemand], bool],
         room: int,
     ) -> None:
         self._demand_of, self._fits, self._room = demand_of, fits, room
 
-    def largest_batch(self, demand: TrainingDemand) -> int:
-        """0 if none fits.
+    def largest_batch(self, demand: TrainingDemand, accumulates: bool = False) -> int:
+        """0 if none fits. If it `accumulates`, this is for parts of the demand's batch.
 
         Each block grows in proportion to the batch, or not at all, so two dry runs give the blocks
         of any other. What those say is the largest is then run too.
@@ -36,10 +36,10 @@ class Adviser:
             demand.batch == 1 or self._is_hopeless(demand.sized, demand.training)
         ):
             return 0
-        traced = {demand.batch: demand}
+        traced = {} if accumulates else {demand.batch: demand}
 
         def trace(batch: int) -> TrainingDemand:
-            traced[batch] = self._demand_of(demand.sized, demand.training, batch)
+            traced[batch] = self._demand_of(demand.sized, demand.training, batch, accumulates)
             return traced[batch]
 
         def at(batch: int) -> TrainingDemand:
@@ -80,17 +80,17 @@ class Adviser:
                     frugal = replace(training, checkpointing=True)
                 tried = demand
                 if not is_as_asked or frugal != training:
-                    tried = self._demand_of(sized, frugal, demand.batch)
+                    tried = self._demand_of(sized, frugal, demand.batch, False)
                 if self._fits(tried):
                     may_do_without = frugal != training and not is_as_asked
                     if may_do_without and self._fits(
-                        self._demand_of(sized, training, demand.batch)
+                        self._demand_of(sized, training, demand.batch, False)
                     ):
                         return sized, training, demand.batch
                     return sized, frugal, demand.batch
-                if is_as_asked and largest:
-                    return sized, training, largest
-                if tried is not demand and (batch := self.largest_batch(tried)):
+                if is_as_asked and largest and (batch := self.largest_batch(demand, True)):
+                    return sized, training, batch
+                if tried is not demand and (batch := self.largest_batch(tried, True)):
                     return sized, frugal, batch
         return None
 

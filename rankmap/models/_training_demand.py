@@ -13,7 +13,7 @@ from rankmap.models import _packing
 from rankmap.models._demand import Demand, require_tokens
 from rankmap.models._gpus import card_of, limit_of
 from rankmap.models._layers import homes_of, layer_of, layers_of
-from rankmap.models._recording import EVERYWHERE, Figures, Origin, Recording
+from rankmap.models._recording import RETURNED, Figures, Origin, Recording
 from rankmap.models._size import Sized
 from rankmap.models._training import Training
 
@@ -29,7 +29,7 @@ class TrainingDemand(Demand):
     ) -> None:
         super().__init__(sized, layers_of(sized), 1.0)
         self.training, self.recording = training, recording
-        self.context, self.batch = context, batch
+        self.context, self.batch, self._needs_a_mask = context, batch, False
         self._layer_of = cache(partial(layer_of, homes=homes_of(self.layers)))
         self.peaks: Mapping[Device | None, Figures] = {None: recording.figures()}
         loads = Counter[str]()
@@ -50,6 +50,7 @@ class TrainingDemand(Demand):
         self, machine: Machine, homes: Sequence[Device] | None, rooms: Mapping[Device, int]
     ) -> "TrainingDemand":
         demand = copy.copy(self)
+        demand._needs_a_mask = False
         if homes is None:
             if rooms:  # it would have given back its cache before it failed
                 limit = sum(_limit(machine, *each) for each in rooms.items())
@@ -61,19 +62,27 @@ class TrainingDemand(Demand):
         peaks: dict[Device | None, Figures] = {}
         for device, load in planned.items():
             here = {name for name, home in by_layer.items() if home == device}
+            has_the_inputs = device.ordinal == min(each.ordinal for each in planned)
             limit = _limit(machine, device, rooms[device])
-            peaks[device] = self.recording.figures(limit, self._is_in(here))
+            peaks[device] = self.recording.figures(limit, self._is_in(here, has_the_inputs))
             if peaks[device].reserved > rooms[device]:
                 besides[device.uuid] = peaks[device].reserved - load
         demand.peaks, demand.load = peaks, self.load._replace(besides=besides)
         demand.nbytes = sum(each.reserved for each in peaks.values())
+        ordinals = sorted(device.ordinal for device in planned)
+        # Trainer takes all the GPUs for a model that is on one, and puts the inputs on the first.
+        if ordinals[0] or (len(ordinals) == 1 and len(machine.visible_gpus().gpus) > 1):
+            demand._needs_a_mask = True
         return demand
 
-    def _is_in(self, layers: set[str]) -> Callable[[Origin], bool]:
+    def _is_in(self, layers: set[str], has_the_inputs: bool) -> Callable[[Origin], bool]:
         """A block that a layer on another GPU reads is copied there."""
 
         def is_here(origin: Origin) -> bool:
-            if origin.module == EVERYWHERE or self._layer_of(origin.module) in layers:
+            if origin.module == RETURNED:
+                has_it = origin.copy_of is not None and self._layer_of(origin.copy_of) in layers
+                return has_the_inputs and not has_it
+            if self._layer_of(origin.module) in layers:
                 return True
             return any(self._layer_of(each) in layers for each in origin.readers)
 
@@ -102,13 +111,15 @@ class TrainingDemand(Demand):
     def remarks(self) -> list[str]:
         assumed = "training is taken to have packed sequences and fused attention"
         if self.sized.bits == 4:
-            assumed += ", and QLoRA's NF4 with double quantisation and float32 norms"
-        elif self.sized.is_quantised:
-            assumed += ", and to unpack one quantised weight at a time"
+            assumed += ", QLoRA's NF4 with double quantisation"
+        if self.sized.is_quantised:
+            assumed += ", and float32 for the weights that aren't quantised"
         remarks = [assumed, *super().remarks]
         remarks += (note[0].lower() + note[1:].rstrip(".") for note in self.recording.notes)
         if self.is_on_cpu:
             remarks.append("the figures are those of a GPU's kernels, and the CPU's may take more")
+        elif self._needs_a_mask:
+            remarks.append("a lone Trainer would use the other GPUs too, so hide them with a mask")
         return remarks
 
     @property
@@ -143,9 +154,16 @@ def check_training(training: Any, context: int | None, bits: Any) -> None:
 
 
 def training_demand(
-    machine: Machine, sized: Sized, training: Training, context: int, batch: int
+    machine: Machine,
+    sized: Sized,
+    training: Training,
+    context: int,
+    batch: int,
+    accumulates: bool = False,
 ) -> TrainingDemand:
-    require_tokens(sized.module, "training", "Pass your own loop to rankmap.models.dry_run")
+    cure = "For LoRA, pass the base model and give lora a rank. Or pass your own loop to dry_run"
+    require_tokens(sized.module, "training", cure)
+    _require_as_configured(sized, cure)
     if sized.is_quantised and not training.lora:
         raise ValueError(
             f"{type(sized.module).__name__} is quantised, and such weights can't be trained.\nGive "
@@ -154,5 +172,23 @@ def training_demand(
     from rankmap.models._trainer import record
 
     card = card_of(machine, next(iter(machine.visible_gpus().gpus), None))
-    recording = record(sized, training, context, batch, card)
+    recording = record(sized, training, (batch, context), accumulates, card)
     return TrainingDemand(sized, training, context, batch, recording)
+
+
+def _require_as_configured(sized: Sized, cure: str) -> None:
+    """The step runs on a model that is built from the config, so a loaded one must be like that."""
+    kind = type(sized.module).__name__
+    if getattr(sized.module, "is_quantized", False):
+        raise ValueError(
+            f"This {kind} is loaded and quantised, which hides its weights' shapes.\nPass its name "
+            "or its folder, with bits."
+        )
+    own, built = (
+        {(name, weight.shape) for name, weight in module.named_parameters()}
+        for module in (sized.module, sized.rebuilt())
+    )
+    if unlike := sorted(own - built) or sorted(built - own):
+        raise ValueError(
+            f"This {kind} isn't as its config describes it, for one in {unlike[0][0]}.\n{cure}."
+        )

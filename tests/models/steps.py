@@ -40,6 +40,12 @@ def serving(device):
         model(torch.ones(8, 512, 1024).cuda()).cpu()
 
 
+def neighbours(device):
+    features = torch.randn(20_000, 8, device=device, requires_grad=True)
+    near = torch.randint(20_000, (20_000, 100), device=device)
+    (features[near].sum() * (near > 5).sum()).backward()
+
+
 def language_model(device, kind, dtype="float32", autocast=False, checkpointing=False, **settings):
     config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).train()
@@ -63,6 +69,7 @@ STEPS = {
     "encoder": encoder,
     "encoder, autocast": partial(encoder, autocast=True),
     "serving": serving,
+    "neighbours": neighbours,
     "Llama": partial(language_model, kind="llama", num_key_value_heads=2),
     "Llama in bfloat16": partial(
         language_model, kind="llama", dtype="bfloat16", num_key_value_heads=2
@@ -94,9 +101,7 @@ def trainer(folder, training, context, batch, **loading):
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **loading)
     if "quantization_config" in loading:
-        for name, module in model.named_modules():
-            if "norm" in name:
-                module.float()
+        peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     if training.lora:
         targets = training.lora_targets and list(training.lora_targets)
         config = peft.LoraConfig(r=training.lora, target_modules=targets, lora_dropout=0.1)

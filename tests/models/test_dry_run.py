@@ -1,10 +1,15 @@
 """What a step may do in a dry run, and what it leaves behind."""
 
 import copy
+import math
+import os
 import pickle
+import shutil
 import threading
 from functools import partial
 
+import accelerate
+import numpy
 import pytest
 import torch
 import transformers
@@ -15,6 +20,7 @@ from rankmap.models import dry_run
 from rankmap.testing import simulate
 from tests.driver.hardware import GIB, MIB
 from tests.models import steps
+from tests.models.examples import small_llama
 from tests.models.families import tiny_config
 
 
@@ -51,7 +57,7 @@ def test_explain_gives_the_parts_and_the_phase():
     parts = parts_of(few)
     assert parts["weights"] == parts["gradients"] == "256.0 MiB"
     assert parts["optimizer state"] == "768.0 MiB"  # two moments, and a temporary for the update
-    assert parts["cuBLAS workspaces"] == "64.0 MiB"
+    assert parts["cuBLAS workspaces"] == "16.2 MiB"
     assert list(parts)[3::2] == ["activations", "allocator's slack"]
     assert "in the backward pass" in many.explain()
     assert "The optimizer took one step" in dry_run(partial(linear_layers, 1, turns=1)).explain()
@@ -97,6 +103,7 @@ def caught_and_ignored(x):
         lambda x: x.data_ptr(),
         lambda x: torch.cuda.Stream(),
         lambda x: (x.to("cuda:0"), x.to("cuda:1")),
+        lambda x: nn.LazyLinear(3).to(x.device),
         caught_and_ignored,
     ],
 )
@@ -109,10 +116,25 @@ def test_what_cannot_be_known_is_refused_with_its_line(use):
 def test_a_loss_can_be_logged(capsys):
     def step(device):
         loss = torch.randn(3, device=device).sum()
-        print(f"{(1 + loss.item()) / 2:.3f} {loss:.1f} {float(loss)}")
+        print(f"{(1 + loss.item()) / 2:.3f} {loss:.1f}", loss.item())
 
     dry_run(step)
     assert capsys.readouterr().out == "nan nan nan\n"
+
+
+@pytest.mark.parametrize(
+    "is_broken",
+    [
+        lambda loss: math.isnan(loss.item()),
+        lambda loss: not math.isfinite(loss.item()),
+        lambda loss: not numpy.isfinite(loss.item()),
+        lambda loss: loss.isnan() or loss.isinf(),
+        lambda loss: not torch.isfinite(loss).all(),
+    ],
+)
+def test_a_guard_against_nan_lets_the_step_go_on(is_broken):
+    peak = dry_run(lambda gpu: is_broken(torch.randn(3, device=gpu).sum()) or take(GIB, gpu))
+    assert peak.allocated == GIB
 
 
 def test_values_that_follow_from_constants_are_known():
@@ -225,6 +247,86 @@ def test_checkpoints_are_read_as_shapes_and_never_written(tmp_path):
     assert path.read_bytes() == before
 
 
+def test_a_whole_model_is_loaded_onto_the_device(tmp_path):
+    torch.save(nn.Linear(512, 512, bias=False), path := tmp_path / "whole.pt")
+
+    def load(where, _):
+        return torch.load(path, where, weights_only=False)
+
+    for where in "cuda", {"cpu": "cuda:0"}, lambda storage, _: storage.cuda():
+        assert dry_run(partial(load, where)).allocated == MIB
+    assert dry_run(partial(load, None)).allocated == 0
+
+
+def test_files_from_before_are_kept_and_the_steps_own_are_real(tmp_path, monkeypatch):
+    def step(device):
+        with open("old/best.pt", "wb") as file:
+            torch.save(take(1, device), file)
+        torch.save(take(1, device), "unfinished.pt")
+        os.replace("unfinished.pt", "old/best.pt")
+        os.rename("old/best.pt", "second.pt")
+        best.write_text("fake")
+        best.unlink()
+        shutil.rmtree("old")
+        (tmp_path / "own").write_text("real")
+        os.replace("own", "moved")
+
+    monkeypatch.chdir(tmp_path)
+    (best := tmp_path / "old/best.pt").parent.mkdir()
+    best.write_text("a week's work")
+    dry_run(step)
+    found = {path.name: path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
+    assert found == {"best.pt": "a week's work", "moved": "real"}
+
+
+def test_a_trainer_runs_and_leaves_its_checkpoints_and_accelerate_alone(tmp_path):
+    def step(device):
+        options = transformers.TrainingArguments(
+            tmp_path, max_steps=2, save_total_limit=1, bf16=True
+        )
+        items = [dict.fromkeys(["input_ids", "labels"], torch.ones(16, dtype=torch.long))] * 16
+        transformers.Trainer(small_llama(), options, train_dataset=items).train()
+
+    (earlier := tmp_path / "checkpoint-1/model.safetensors").parent.mkdir()
+    earlier.write_text("weights")
+    before = dict(accelerate.PartialState._shared_state)
+    assert "optimizer state" in dry_run(step).explain()
+    assert list(tmp_path.rglob("*")) == [earlier.parent, earlier]
+    assert accelerate.PartialState._shared_state == before
+
+
+def test_an_average_of_the_weights_keeps_its_real_tensors():
+    def step(device):
+        average["weight"] = 0.9 * average["weight"].to(device)
+
+    average = {"weight": torch.ones(2)}
+    dry_run(step)
+    assert average["weight"].tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_scripted_module_from_outside_is_refused_before_it_is_spoilt():
+    module = torch.jit.script(nn.BatchNorm1d(4))
+    with pytest.raises(CannotPredictError, match="TorchScript"):
+        dry_run(lambda device: module.to(device))
+    assert module.running_var.tolist() == [1] * 4
+
+
+def test_forces_through_a_fused_norm_are_differentiated_again():
+    def step(device):
+        model = nn.Sequential(nn.Linear(3, 8), nn.RMSNorm(8)).to(device)
+        nn.init.trunc_normal_(model[0].weight)
+        atoms = torch.randn(5, 3, device=device, requires_grad=True)
+        (forces,) = torch.autograd.grad(model(atoms).sum(), atoms, create_graph=True)
+        forces.square().sum().backward()
+        shapes.append(model[0].weight.grad.shape)
+        shapes.append(torch.vmap(torch.func.grad(torch.sum))(atoms).shape)
+
+    shapes = []
+    dry_run(step)
+    assert shapes == [(8, 3), (5, 3)]
+
+
 def test_from_pretrained_needs_only_the_config(tmp_path):
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, steps.save_small(tmp_path))
     wide = dry_run(lambda device: load().to(device))
@@ -238,7 +340,9 @@ def test_a_shuffling_loader_with_workers():
         batches.extend(rows.to(device) for (rows,) in loader)
 
     batches, items = [], torch.utils.data.TensorDataset(torch.randn(10, 1024))
-    loader = torch.utils.data.DataLoader(items, 4, shuffle=True, num_workers=2, pin_memory=True)
+    loader = torch.utils.data.DataLoader(
+        items, 4, shuffle=True, num_workers=2, pin_memory=True, persistent_workers=True
+    )
     before = copy.copy(vars(loader))
     assert dry_run(step).allocated == 10 * 4096
     assert ([len(each) for each in batches], vars(loader)) == ([4, 4, 2], before)

@@ -122,33 +122,39 @@ def test_a_plan_has_the_peak_of_the_real_trainer(gpu):
             "--lora=8 --bits=4 --dtype=bf16 --autocast=bf16 --checkpointing": (
                 Training(lora=8, autocast="bf16", checkpointing=True), {"dtype": "bf16", "bits": 4}
             ),
+            "--lora=8 --bits=4 --dtype=bf16": (Training(lora=8), {"dtype": "bf16", "bits": 4}),
         }
         found = {}
         for options, (training, how) in ways.items():
             peak = planned(folder, *options.split())["peak"]
             plan = plan_placement(folder, context=1024, batch=8, training=training, **how)
-            real = steps.real_peak(lambda _: steps.trainer(folder, training, 1024, 8, **plan.kwargs))
+            train = partial(steps.trainer, folder, training, 1024, 8, **plan.kwargs)
+            real = steps.real_peak(lambda _: train())
             found[options] = peak["allocated"] / real[0], peak["reserved"] / real[1]
         report(found)
     """
     found = gpu.python(START + TRAINER + code)
-    assert len(found) == 5
+    assert len(found) == 6
     for options, (allocated, reserved) in found.items():
         assert allocated == pytest.approx(1, rel=0.01), options
         assert reserved == pytest.approx(1, rel=0.03), options
 
 
 @pytest.mark.slow
-def test_each_of_two_gpus_has_the_peak_that_was_planned_for_it(cluster):
-    code = """
-        folder = steps.save_small("model", has_weights=True, num_hidden_layers=8)
-        plan = plan_placement(folder, context=1024, batch=8, training=Training())
-        peaks = [device["peak"] for device in planned(folder)["devices"]]
-        steps.trainer(folder, Training(), 1024, 8, **plan.kwargs)
-        real = [torch.cuda.max_memory_reserved(device.ordinal) for device in plan.devices]
-        report([peaks, real])
+@pytest.mark.parametrize("autocast", [None, "bfloat16"])
+def test_the_largest_batch_on_two_gpus_runs_with_the_peaks_that_were_planned(cluster, autocast):
+    code = f"""
+        folder = steps.save_small("model", has_weights=True, num_hidden_layers=8, vocab_size=32000)
+        training = Training(lora=8, autocast={autocast!r})
+        options = ["--lora=8", *{[f"--autocast={autocast}"] if autocast else []}]
+        batch = planned(folder, *options)["largest_batch"]
+        plan = plan_placement(folder, context=1024, batch=batch, training=training)
+        devices = planned(folder, *options, f"--batch={{batch}}")["devices"]
+        peaks = [each["peak"] for each in devices]
+        steps.trainer(folder, training, 1024, batch, **plan.kwargs)
+        report([peaks, [torch.cuda.max_memory_reserved(each.ordinal) for each in plan.devices]])
     """
-    cluster.nvidia(*[Card(4 * GIB)] * 3, idle_kernels=1).with_runtime()
+    cluster.nvidia(Card(3 * GIB), Card(4 * GIB), idle_kernels=1).with_runtime()
     planned, real = cluster.python(START + TRAINER + code)
     assert len(planned) == 2
     assert planned == pytest.approx(real, rel=0.05)

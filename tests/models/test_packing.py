@@ -67,7 +67,7 @@ def test_an_exclusive_gpu_is_never_shared():
 def test_no_gpu_is_over_committed_and_every_layer_has_room(free, data):
     free = {str(n): nbytes for n, nbytes in enumerate(free)}
     layers = st.lists(st.integers(0, GIB), min_size=1, max_size=12).map(tuple)
-    load = st.builds(Load, layers, st.floats(1, 2), st.integers(0, GIB))
+    load = st.tuples(layers, st.floats(1, 2), st.integers(0, GIB)).map(lambda given: Load(*given))
     one = st.tuples(load, st.lists(st.sampled_from(list(free)), unique=True))
     requests = data.draw(st.lists(one, min_size=1, max_size=5))
     spent = Counter()

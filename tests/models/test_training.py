@@ -11,6 +11,7 @@ from rankmap.testing import simulate
 from tests.driver.hardware import GIB, Card
 from tests.models import records
 from tests.models.examples import small_llama
+from tests.models.families import tiny_model
 from tests.models.steps import save_small
 
 
@@ -31,6 +32,7 @@ def test_it_takes_the_fewest_gpus_and_says_what_it_assumes(folder):
     assert "packed sequences and fused attention" in plain.reason
     assert "covers loading and short prompts only" in loading.reason
     assert "covers loading" not in plain.reason
+    assert ["hide them" in each.reason for each in (plain, frugal)] == [False, True]
 
 
 def test_qlora_loads_as_it_was_planned(folder):
@@ -82,12 +84,33 @@ def test_wrong_settings(settings, kind, said):
         (Training(), {"bits": 4}, ValueError, "bits is 4"),
         (Training(), {"context": None, "batch": 1}, ValueError, "needs a context"),
         (Training(lora=8, lora_targets="q_proj,qproj"), {}, ValueError, "'qproj' matches no"),
+        (Training(autocast="fp16"), {"dtype": "fp16"}, ValueError, "can't unscale"),
+        (Training(lora=8, lora_targets="mlp"), {}, ValueError, "LlamaMLP is not supported"),
         (True, {}, TypeError, "training is True"),
     ],
 )
 def test_wrong_calls(folder, training, options, kind, said):
     with simulate("1x8GiB"), pytest.raises(kind, match=said):
         plan(folder, training, **options)
+
+
+def test_a_model_that_has_been_changed_is_not_planned_as_its_config():
+    model = small_llama()
+    model.lm_head = torch.nn.Linear(64, 5000, bias=False)
+    with simulate("1x8GiB"), pytest.raises(ValueError, match=r"config describes.*lm_head.weight"):
+        plan(model, Training())
+
+
+@pytest.mark.parametrize(
+    ("model", "training"),
+    [
+        (lambda: tiny_model("mixtral"), Training(lora=4, lora_targets="all-linear")),
+        (lambda: small_llama("LlamaForSequenceClassification", pad_token_id=None), Training()),
+    ],
+)
+def test_other_kinds_of_model(model, training):
+    with simulate("1x8GiB"):
+        assert plan(model(), training, context=64).device_map == {"": 0}
 
 
 @pytest.mark.torch

@@ -28,6 +28,8 @@ class Assumed(NamedTuple):
 def about(function: Any, args: Any, result: Any) -> Assumed | None:
     """`result` is the last one, which for a choice holds the places."""
     kind, shape, dtype = function.overloadpacket, result.shape, result.dtype
+    if kind in (aten.isnan, aten.isinf):
+        return Assumed(lambda: torch.zeros(shape, dtype=dtype, device="cpu"))
     if kind in _SAMPLES and any(map(_is_a_loader, frames.callers())):
         return Assumed(lambda: _in_turn(shape, shape.numel(), dtype))
     if (

@@ -56,6 +56,11 @@ def _linear(tracer: Any, rows: Any, weight: Any, bias: Any = None) -> Any:
     return aten.linear(rows, weight, bias)
 
 
+def _group_norm(tracer: Any, tensor: Any, *options: Any) -> Any:
+    """A GPU has no kernel for channels that come last."""
+    return aten.group_norm(tensor.contiguous() if tracer.is_on_gpu(tensor) else tensor, *options)
+
+
 def _softmax(name: str, tracer: Any, scores: Any, dim: int, dtype: Any = None) -> Any:
     """A GPU widens float16 as it reads it."""
     if tracer.is_on_gpu(scores) and (scores.dtype, dtype) == (torch.float16, torch.float32):
@@ -68,20 +73,31 @@ class _FusedNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, tensor: Any, weight: Any, width: int) -> Any:
-        tensor = tensor.contiguous()
         rows = tensor.new_empty(tensor.numel() // width, dtype=torch.float32)
         context.save_for_backward(tensor, weight, rows)
+        context.width = width
         return torch.empty_like(tensor)
 
     @staticmethod
-    def backward(context: Any, _: Any) -> Any:
-        return *_gradients(context, context.saved_tensors[:2]), None
+    def backward(context: Any, gradient: Any) -> Any:
+        tensor, weight, _ = context.saved_tensors
+        if not torch.is_grad_enabled():
+            return *_gradients(context, [tensor, weight]), None
+        # For a gradient that is differentiated in its turn, as forces are, torch has no kernel.
+        rows, gradient = tensor.view(-1, context.width), gradient.reshape(-1, context.width)
+        scale = rows.square().mean(1, keepdim=True).rsqrt()
+        normed, of_weight = rows * scale, None
+        if weight is not None:
+            of_weight = (gradient * normed).sum(0).view_as(weight)
+            gradient = gradient * weight.flatten()
+        along = (gradient * normed).mean(1, keepdim=True)
+        return ((gradient - normed * along) * scale).view_as(tensor), of_weight, None
 
 
 def _rms_norm(tracer: Any, tensor: Any, shape: Any, weight: Any = None, eps: Any = None) -> Any:
     is_fused = hasattr(aten, "_fused_rms_norm_backward") and tracer.is_on_gpu(tensor)
     if is_fused and (weight is None or weight.dtype == tensor.dtype):
-        return _FusedNorm.apply(tensor, weight, math.prod(shape))
+        return _FusedNorm.apply(tensor.contiguous(), weight, math.prod(shape))
     return aten.rms_norm(tensor, shape, weight, eps)
 
 
@@ -91,13 +107,14 @@ class _GroupedProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Any, matrices: Any) -> Any:
         context.save_for_backward(rows if matrices.requires_grad else None, matrices)
-        context.shape = rows.shape
         return rows.new_empty((len(rows), matrices.shape[-1]))
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
         _, matrices = context.saved_tensors
-        of_rows = gradient.new_empty(context.shape) if context.needs_input_grad[0] else None
+        of_rows = None
+        if context.needs_input_grad[0]:
+            of_rows = _GroupedProduct.apply(gradient, matrices.mT)
         return of_rows, torch.empty_like(matrices) if context.needs_input_grad[1] else None
 
 
@@ -115,6 +132,7 @@ def _gradients(context: Any, tensors: Any) -> Iterator[Any]:
 _CHOICES: dict[str, Callable[..., Any]] = {
     "dropout": _dropout,
     "linear": _linear,
+    "group_norm": _group_norm,
     "softmax": partial(_softmax, "softmax"),
     "log_softmax": partial(_softmax, "log_softmax"),
     "rms_norm": _rms_norm,

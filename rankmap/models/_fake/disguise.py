@@ -41,6 +41,12 @@ def device_of_the_block() -> Any:
     return next((each.device for each in stack if isinstance(each, DeviceContext)), None)
 
 
+def place_and_dtype(kind: Any) -> tuple[str, Any]:
+    """Of a type such as torch.cuda.FloatTensor, or of its name."""
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    return "cuda" if ".cuda." in name else "cpu", getattr(torch, name.rpartition(".")[2]).dtype
+
+
 class Disguise(TorchFunctionMode):
     """torch switches a mode off while it handles a call, so its own functions see through it."""
 
@@ -70,6 +76,8 @@ class Disguise(TorchFunctionMode):
             Tensor.__format__: self._format,
             Tensor.numpy: lambda tensor, **_: self._values(tensor).numpy(),
             Tensor.__array__: lambda tensor, *dtype: self._values(tensor).__array__(*dtype),
+            Tensor.isfinite: _is_finite,
+            torch.isfinite: _is_finite,
             Tensor.data_ptr: self._address,
         }
 
@@ -171,9 +179,7 @@ class Disguise(TorchFunctionMode):
             return prefix + tensor.type().rpartition(".")[2]
         if isinstance(dtype, torch.dtype):
             return tensor.to(dtype)
-        name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
-        kind = getattr(torch, name.rpartition(".")[2])
-        return self._to(tensor, "cuda" if ".cuda." in name else "cpu", kind.dtype)
+        return self._to(tensor, *place_and_dtype(dtype))
 
     def _from_data(self, func: Any, args: Any, kwargs: Any) -> Any:
         device, dtype = kwargs.get("device"), kwargs.get("dtype")
@@ -243,6 +249,11 @@ class _Real:
 
     def __getattr__(self, name: str) -> Any:
         return for_real()(getattr(self._tensor, name))
+
+
+def _is_finite(tensor: Any) -> Any:
+    """In the terms that `assumptions` knows."""
+    return ~(tensor.isnan() | tensor.isinf())
 
 
 def _is_a_factory(func: Any) -> bool:

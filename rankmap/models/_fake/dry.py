@@ -1,6 +1,5 @@
 """The tracer of a dry run, which knows where each tensor is, and some tensors' values."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -13,8 +12,8 @@ from rankmap.models._fake import assumptions, frames, kernels
 from rankmap.models._fake.recipes import Call, Recipe, View, is_worth_knowing, recipe_for
 from rankmap.models._fake.shapes import tensors_in, written_by
 from rankmap.models._fake.tracer import Tracer
-from rankmap.models._fake.unknown import Unknown
-from rankmap.models._recording import BACKWARD, EVERYWHERE, FORWARD, SET_UP, WORKSPACES, Origin
+from rankmap.models._fake.unknown import STAND_IN, Unknown
+from rankmap.models._recording import BACKWARD, FORWARD, SET_UP, WORKSPACES, Origin
 
 aten = torch.ops.aten
 MOST_BLOCKS = 2_000_000
@@ -48,7 +47,7 @@ class DryTracer(Tracer):
         self.twins: Any = WeakIdKeyDictionary()
         self.target: str | None = None  # the place that the Python call in progress asked for
         self.inputs: Sequence[Any] = ()  # that call's tensors
-        self._phases_with_workspace: set[str] = set()
+        self._with_workspace: set[tuple[str, str]] = set()  # modules, each with a phase
 
     def refuse(self, cause: str, cure: str) -> NoReturn:
         self.refusal = self.refusal or CannotPredictError(f"At {frames.line()}, {cause}.\n{cure}.")
@@ -73,6 +72,8 @@ class DryTracer(Tracer):
 
         One that is on a GPU holds its memory already, so its twin has no block.
         """
+        if torch.nn.parameter.is_lazy(tensor):
+            self._refuse_a_lazy_module()
         if tensor.layout != torch.strided or tensor.is_nested:
             self._refuse_a_layout()
         if self.storage_of(tensor):
@@ -80,6 +81,20 @@ class DryTracer(Tracer):
         if tensor not in self.twins:
             self.twins[tensor] = self._twin(tensor)
         return self.twins[tensor]
+
+    def check(self, module: Any) -> None:
+        """Before a module is moved or called, if what that does to it couldn't be undone."""
+        if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
+            self._refuse_a_lazy_module()
+        if isinstance(module, torch.jit.ScriptModule):
+            with torch._C.DisableTorchFunction():
+                are_own = all(map(self.storage_of, [*module.parameters(), *module.buffers()]))
+            if not are_own:
+                cause = "a TorchScript module has real tensors, which a dry run would spoil"
+                self.refuse(cause, "Build it inside the step, or pass the module unscripted")
+
+    def _refuse_a_lazy_module(self) -> NoReturn:
+        self.refuse("a lazy module has no sizes yet", "Give them, or call it once before the run")
 
     def _twin(self, tensor: Any) -> Any:
         is_weight = isinstance(tensor, torch.nn.Parameter)
@@ -92,7 +107,7 @@ class DryTracer(Tracer):
                 twin, "cpu" if tensor.is_cpu else "meta" if tensor.is_meta else "cuda"
             )
             is_readable = tensor.is_cpu and not is_weight and is_worth_knowing(twin)
-            if is_readable and not _has_nan(tensor):  # which may have been an Unknown
+            if is_readable and not _has_an_unknown(tensor):
                 values = tensor.detach()
                 storage.recipe = recipe_for(twin, lambda: values)
             if tensor.is_leaf and tensor.grad is not None:
@@ -129,6 +144,8 @@ class DryTracer(Tracer):
             return self._by_values(function, args, kwargs, place)
         if function.overloadpacket in _NEEDS_ONE_DEVICE:
             self._require_one_device(function, inputs)
+        if place == "cpu" and function is aten._to_copy.default and self.is_on_gpu(args[0]):
+            self.borrow(kernels.made_dense(args[0]), inputs)
         result = self._checked(function, args, kwargs, place)
         if function._schema.is_mutable:
             self._change_values(function, args, kwargs)
@@ -184,9 +201,10 @@ class DryTracer(Tracer):
             self.phase = FORWARD
         # cuBLAS keeps a workspace for each thread, and the backward pass has a thread of its own.
         phase = FORWARD if torch._C._current_autograd_node() is None else BACKWARD
-        if phase not in self._phases_with_workspace:
-            self._phases_with_workspace.add(phase)
-            self.allocate(self._workspace, "workspace", Origin(EVERYWHERE, phase, WORKSPACES))
+        # Any module may be the first on its GPU, so each gets one, and `Recording` picks from them.
+        if (self.module(), phase) not in self._with_workspace:
+            self._with_workspace.add((self.module(), phase))
+            self.allocate(self._workspace, "workspace", Origin(self.module(), phase, WORKSPACES))
 
     def _by_values(self, function: Any, args: Any, kwargs: Any, place: str) -> Any:
         """An operation whose result, or its shape, depends on values."""
@@ -236,7 +254,9 @@ class DryTracer(Tracer):
         if torch.Tag.nondeterministic_seeded in function.tags or function.namespace != "aten":
             return False
         given = [*args, *kwargs.values()]
-        has_an_unknown = any(isinstance(each, float) and math.isnan(each) for each in given)
+        has_an_unknown = any(
+            isinstance(each, float) and float.__eq__(each, STAND_IN) for each in given
+        )
         return self._are_known(given) and not has_an_unknown
 
     def _change_values(self, function: Any, args: Any, kwargs: Any) -> None:
@@ -272,8 +292,8 @@ class DryTracer(Tracer):
                 self.notes[assumed.note] = None
 
 
-def _has_nan(tensor: Any) -> bool:
-    return bool(tensor.is_floating_point() and tensor.float().isnan().any())
+def _has_an_unknown(tensor: Any) -> bool:
+    return bool(tensor.dtype in (torch.float32, torch.float64) and (tensor == STAND_IN).any())
 
 
 def _needs_values(function: Any, args: Any, kwargs: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rankmap._frameworks.pools import round_up
+from rankmap.models._fake.shapes import tensors_in
 
 aten = torch.ops.aten
 # These go to cuBLAS.
@@ -15,7 +16,11 @@ PRODUCTS |= {aten.bmm, aten.baddbmm, aten.baddbmm_, aten.addbmm}
 _LOSSES = aten.mse_loss, aten.smooth_l1_loss
 _NEED_CONTIGUOUS = {aten._log_softmax, aten._log_softmax_backward_data}
 _NEED_CONTIGUOUS |= {aten.native_layer_norm, aten.native_layer_norm_backward}
-_THREADS = 132 * 2048  # that an H100 runs at once. A smaller GPU takes less for a reduction
+_NEED_CONTIGUOUS |= {aten.native_group_norm_backward}
+_NEED_CONTIGUOUS |= {aten.upsample_bilinear2d_backward, aten.max_pool2d_with_indices_backward}
+_PUTS = aten.index_put, aten.index_put_, aten._index_put_impl_
+PROCESSORS = 132  # of an H100. A smaller GPU takes less for a reduction
+_THREADS = PROCESSORS * 2048
 
 
 def in_order(function: Any, results: list[Any]) -> list[tuple[int, Any]]:
@@ -82,6 +87,12 @@ def _on_a_gpu(kind: Any, args: Any, result: Any) -> list[int]:
         return [args[0].nbytes]
     if kind in _NEED_CONTIGUOUS:
         return _made_contiguous(args[0])
+    if kind is aten.sum and not result.is_floating_point() and args[0].dtype != result.dtype:
+        return _converted(args[:1], result.dtype)  # as for a count of what is true
+    if kind in _PUTS and len(args) > 3 and args[3]:  # it accumulates, as for an index's gradient
+        return _of_a_sorted_sum(list(tensors_in(args[1])), args[2])
+    if kind is aten._cdist_backward:  # each pair's own gradient
+        return [args[0].nbytes * args[1].shape[-1]]
     if kind in (aten.sum, aten.mean) and len(args) > 1 and args[1]:
         return _of_a_reduction(args[0], args[1], result)
     if kind is aten.embedding_dense_backward:
@@ -107,6 +118,18 @@ def _suits_cublas(matrix: Any) -> bool:
 
 def _made_contiguous(tensor: Any) -> list[int]:
     return [] if tensor.is_contiguous() else [tensor.nbytes]
+
+
+def made_dense(tensor: Any) -> list[int]:
+    """A tensor with gaps is packed on the GPU before it is copied to the host."""
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return [] if last + 1 == tensor.numel() else [tensor.nbytes]
+
+
+def _of_a_sorted_sum(indices: list[Any], values: Any) -> list[int]:
+    """The places and their numbers are sorted, with a second buffer for each. After Indexing.cu."""
+    count = math.prod(torch.broadcast_shapes(*(each.shape for each in indices)))
+    return [8 * count] * 4 + [16 * count, *_made_contiguous(values)]
 
 
 def _of_a_reduction(tensor: Any, dims: Iterable[int], result: Any) -> list[int]:

@@ -1,4 +1,4 @@
-"""Putting back the modules and optimizers from outside a dry run that its step has used.
+"""Putting back the modules, optimizers and other state from outside that a dry run has used.
 
 Their tensors are safe, since the step gets twins. But `module.to` replaces buffers, `train` sets
 flags, and an optimizer fills its state with fake tensors, which would spoil the real run after it.
@@ -6,7 +6,8 @@ flags, and an optimizer fills its state with fake tensors, which would spoil the
 
 import copy
 import gc
-from collections import defaultdict
+import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,6 +49,43 @@ def put_back(is_of_the_run: Callable[[Any], bool]) -> Iterator[None]:
             for container, before in saved.pop(key, []):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(before)
+
+
+@contextmanager
+def tensors_put_back(is_fake: Callable[[Any], bool]) -> Iterator[None]:
+    """Any dict or list gets back a real tensor that a fake one has replaced, as in an average."""
+    kinds = {torch.Tensor, torch.nn.Parameter}
+    saved = [
+        (each, each.copy() if isinstance(each, dict) else dict(enumerate(each)))
+        for each in gc.get_objects()
+        if type(each) in (dict, OrderedDict, list) and not kinds.isdisjoint(map(type, _items(each)))
+    ]
+    try:
+        yield
+    finally:
+        for container, before in saved:
+            now = container.items() if isinstance(container, dict) else enumerate(container)
+            for key, value in list(now):
+                if type(value) in kinds and key in before and is_fake(value):
+                    container[key] = before[key]
+
+
+@contextmanager
+def accelerate_put_back() -> Iterator[None]:
+    """It keeps the first device and precision that it meets, for the rest of the process."""
+
+    def states() -> dict[str, dict[str, Any]]:
+        module = sys.modules.get("accelerate.state")
+        names = ("PartialState", "AcceleratorState", "GradientState") if module else ()
+        return {name: getattr(module, name)._shared_state for name in names}
+
+    before = {name: dict(state) for name, state in states().items()}
+    try:
+        yield
+    finally:
+        for name, state in states().items():
+            state.clear()
+            state.update(before.get(name, {}))
 
 
 def _containers(value: Any, depth: int) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 The real ones would start CUDA, and a plan must be possible where they aren't installed.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -23,6 +24,16 @@ class _Product(torch.autograd.Function):
         return gradient @ gradient.new_empty(context.shape), None
 
 
+class _ProductIn8Bits(_Product):
+    """It keeps its input, and the product is of 8-bit copies, in 32-bit integers."""
+
+    @staticmethod
+    def forward(context: Any, rows: Any, shape: tuple[int, int]) -> Any:
+        context.shape, context.kept = shape, rows
+        narrow = rows.to(torch.float16).to(torch.int8)
+        return narrow.new_empty((*rows.shape[:-1], shape[0]), dtype=torch.int32).to(rows.dtype)
+
+
 class QuantisedLinear(torch.nn.Linear):
     """It is a Linear, so that peft adapts it."""
 
@@ -34,6 +45,8 @@ class QuantisedLinear(torch.nn.Linear):
 
     def forward(self, rows: Any) -> Any:
         shape = self.out_features, self.in_features
+        if self.weight.numel() >= math.prod(shape):
+            return _ProductIn8Bits.apply(rows, shape)
         product = _Product.apply(rows.to(self.compute_dtype), shape)
         return product.to(rows.dtype)
 

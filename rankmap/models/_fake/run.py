@@ -36,6 +36,8 @@ class Run:
             undo.enter_context(torch.inference_mode(False))  # which enables gradients too
             if may_use_outsiders:
                 undo.enter_context(originals.put_back(self._is_of_the_run))
+                undo.enter_context(originals.tensors_put_back(self._is_fake))
+                undo.enter_context(originals.accelerate_put_back())
             self._follow_phases(undo)
             try:
                 with self._runtime.installed():
@@ -53,8 +55,11 @@ class Run:
         return Recording(tracer.trace, tracer.origins, self._card.rules, tuple(tracer.notes))
 
     def _is_of_the_run(self, tensor: Any) -> bool:
-        is_fake = tensor.is_meta and self.tracer.storage_of(tensor) is not None
-        return bool(is_fake or tensor in self.tracer.twins)
+        return self._is_fake(tensor) or tensor in self.tracer.twins
+
+    def _is_fake(self, tensor: Any) -> bool:
+        is_usable = not torch.nn.parameter.is_lazy(tensor) and tensor.is_meta
+        return is_usable and self.tracer.storage_of(tensor) is not None
 
     def _follow_phases(self, undo: ExitStack) -> None:
         def in_the_run(hook: Callable[[Any], None]) -> Callable[..., None]:
@@ -66,6 +71,7 @@ class Run:
         undo.enter_context(register_optimizer_step_post_hook(in_the_run(self._after_a_step)))
 
     def _before_a_module(self, module: Any) -> None:
+        self.tracer.check(module)
         self.tracer.phase = FORWARD
         if module._buffers:
             self._disguise.mark(module._buffers.values(), WEIGHTS)

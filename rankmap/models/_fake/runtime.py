@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from rankmap.models._fake import choices, frames, pretrained
-from rankmap.models._fake.disguise import Disguise, for_real
+from rankmap.models._fake import choices, files, frames, kernels, loading, pretrained
+from rankmap.models._fake.disguise import Disguise, for_real, place_and_dtype
 from rankmap.models._fake.dry import DryTracer
 from rankmap.models._fake.shapes import tensors_in
 from rankmap.models._gpus import Card
@@ -27,6 +27,7 @@ from rankmap.models._gpus import Card
 _RUNTIME: ContextVar["Runtime | None"] = ContextVar("runtime", default=None)
 _IDLE = """
     torch.cuda:synchronize torch.cuda:set_device torch.cuda:manual_seed torch.cuda:manual_seed_all
+    torch:set_rng_state torch.random:set_rng_state torch.cuda.random:set_rng_state
     torch.cuda:set_rng_state torch.cuda:reset_peak_memory_stats torch.cuda:init
     torch.cuda.memory:reset_peak_memory_stats torch.accelerator:synchronize
     torch.optim:Optimizer._accelerator_graph_capture_health_check
@@ -34,11 +35,13 @@ _IDLE = """
     torch:save safetensors.torch:save_file
     transformers.modeling_utils:PreTrainedModel.save_pretrained
     peft.peft_model:PeftModel.save_pretrained
+    transformers.trainer:Trainer._save_checkpoint transformers.trainer:Trainer.save_model
+    transformers.trainer:Trainer.push_to_hub
 """
 _REFUSED = {
     "the step asks the GPU's driver for something": """
         torch.cuda:_lazy_init torch.cuda:Stream.__new__ torch.cuda:CUDAGraph.__new__
-        torch.accelerator:current_stream
+        torch.cuda.random:_lazy_init torch.cuda.memory:_lazy_init torch.accelerator:current_stream
     """,
     "the step would save fake tensors to a file": "torch.serialization:_check_save_filelike",
     "the step shares its model with other ranks": """
@@ -89,6 +92,7 @@ class Runtime:
         major, minor = card.capability
         properties = SimpleNamespace(
             name=card.name, major=major, minor=minor, total_memory=card.total,
+            multi_processor_count=kernels.PROCESSORS,
             # transformers copies experts' weights where that is quicker, as on the fastest GPUs.
             memory_clock_rate=4_000_000, memory_bus_width=8192,
         )  # fmt: skip
@@ -107,9 +111,14 @@ class Runtime:
         table |= {f"torch.cuda:{name}": partial(self._answer, answers[name]) for name in answers}
         for cause, names in _REFUSED.items():
             table |= dict.fromkeys(names.split(), partial(self._refuse, cause))
+        table |= files.replacements()
         return table | {
             "torch.cuda:current_device": lambda _: self._disguise.gpu.index,
             "torch.cuda:get_rng_state": lambda *_, **__: torch.get_rng_state(),
+            "torch.cuda.random:get_rng_state": lambda *_, **__: torch.get_rng_state(),
+            "torch.nn.init:_no_grad_trunc_normal_": _drawn_once,
+            "torch.nn:Module._apply": self._apply,
+            "torch:set_default_tensor_type": self._set_default_tensor_type,
             "torch.cuda:empty_cache": self._empty_cache,
             "torch.accelerator:empty_cache": self._empty_cache,
             "torch:clear_autocast_cache": lambda _: tracer.casts.clear(),
@@ -119,12 +128,12 @@ class Runtime:
             "torch._C:_group_tensors_by_device_and_dtype": self._with_twins,
             "torch.autograd.function:Function.apply": self._with_twins,
             "torch:compile": self._compile,
-            "torch:load": self._load,
+            "torch:load": partial(loading.load, outside_any_run),
             "torch._C._nn:_parse_to": _parse_to,
             "torch.autograd:_engine_run_backward": self._backward,
             "torch.autograd.graph:saved_tensors_hooks.__init__": self._saving,
             "torch.nn:RNNBase.flatten_parameters": self._recurrent,
-            "torch.utils.data:DataLoader._get_iterator": _in_this_process,
+            "torch.utils.data:DataLoader.__iter__": _in_this_process,
             "transformers.modeling_utils:PreTrainedModel.from_pretrained": self._from_pretrained,
             "importlib._bootstrap:_find_and_load": self._import,
             "threading:Thread.start": self._start,
@@ -142,9 +151,9 @@ class Runtime:
 
     def _replace(self, owner: Any, attribute: str, replacement: Callable[..., Any]) -> None:
         stored = vars(owner)[attribute]
-        method = classmethod(stored) if type(stored) is ClassMethodDescriptorType else stored
+        method: Any = classmethod(stored) if type(stored) is ClassMethodDescriptorType else stored
         is_wrapped = isinstance(method, classmethod | staticmethod)
-        original = method.__func__ if is_wrapped else method
+        original: Any = method.__func__ if is_wrapped else method
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if self.is_current():
@@ -172,6 +181,14 @@ class Runtime:
     def _set_default_device(self, _: Any, device: Any) -> None:
         self._disguise.default_device = "cpu" if device is None else device
 
+    def _set_default_tensor_type(self, _: Any, kind: Any) -> None:
+        self._disguise.default_device, dtype = place_and_dtype(kind)
+        torch.set_default_dtype(dtype)
+
+    def _apply(self, apply: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        self._tracer.check(module)
+        return apply(module, *args, **kwargs)
+
     def _with_twins(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
             args, kwargs = tree_map_only(torch.Tensor, self._tracer.fake, (args, kwargs))
@@ -183,15 +200,10 @@ class Runtime:
 
     def _recurrent(self, *_: Any) -> None:
         note = (
-            "cuDNN's workspace for a recurrent layer is unknown. It is counted as plain torch code."
+            "cuDNN's workspace for a recurrent layer is unknown. The layer is counted as the CPU's "
+            "plain code, and a GPU's may take half as much again, or more."
         )
         self._tracer.notes[note] = None
-
-    def _load(self, load: Any, file: Any, map_location: Any = None, **options: Any) -> Any:
-        with outside_any_run():
-            loaded = load(file, map_location="meta", **options)
-        device = map_location if isinstance(map_location, str | torch.device) else "cpu"
-        return tree_map_only(torch.Tensor, lambda each: each.to(device), loaded)
 
     def _backward(self, run: Any, *args: Any, **kwargs: Any) -> Any:
         inputs, self._tracer.inputs = self._tracer.inputs, ()
@@ -269,8 +281,14 @@ def _parse_to(parse: Any, *args: Any, **kwargs: Any) -> Any:
         return parse(*args, **kwargs)
 
 
-def _in_this_process(get_iterator: Any, loader: Any) -> Any:
+def _in_this_process(iterate: Any, loader: Any) -> Any:
     """Fake tensors can't be sent from a worker, or pinned."""
     loader = copy.copy(loader)
-    vars(loader).update(num_workers=0, timeout=0, pin_memory=False)
-    return get_iterator(loader)
+    vars(loader).update(num_workers=0, timeout=0, pin_memory=False, persistent_workers=False)
+    return iterate(loader)
+
+
+def _drawn_once(_: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch draws again until no value is out of range."""
+    with torch.no_grad():
+        return tensor.normal_()

@@ -84,6 +84,8 @@ class Tracer(TorchDispatchMode):
 
     def storage_of(self, tensor: Any) -> Storage | None:
         """None for a tensor from outside the trace."""
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # as under torch.vmap
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         return self._storages.get(id(tensor.untyped_storage()))
 
     def origin_of(self, tensor: Any) -> Origin | None:
@@ -158,7 +160,6 @@ class Tracer(TorchDispatchMode):
 
     def borrow(self, sizes: Iterable[int], inputs: Iterable[Any]) -> None:
         """Blocks that a kernel holds only while it runs."""
-        self.settle()
         addresses = [
             self.allocate(nbytes, f"scratch {number}", self._origin(inputs))
             for number, nbytes in enumerate(sizes)

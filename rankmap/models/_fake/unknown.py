@@ -1,7 +1,6 @@
 """The number that `loss.item()` gives in a dry run."""
 
 import dis
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,20 +8,26 @@ from types import FrameType
 from typing import Any, NoReturn
 
 _DECIDES = re.compile("COMPARE_OP|JUMP_.*IF_(TRUE|FALSE)|UNARY_NOT")
+# What code in C sees. It is finite, or a loop that guards against NaN would skip its steps, and it
+# is no number that a program would have of its own.
+STAND_IN = 0.7319462
 
 
 class Unknown(float):
-    """It can be printed and summed, as logs do, and is then NaN. Deciding anything by it fails."""
+    """It can be summed, and is printed as nan, as logs need. Deciding anything by it fails."""
 
     refuse: Callable[[], NoReturn]
 
     def __new__(cls, refuse: Callable[[], NoReturn]) -> "Unknown":
-        number = super().__new__(cls, math.nan)
+        number = super().__new__(cls, STAND_IN)
         number.refuse = refuse
         return number
 
     def __format__(self, spec: str) -> str:
         return "nan"  # it may stand for an integer, whose formats a float refuses
+
+    def __repr__(self) -> str:
+        return "nan"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return float, ("nan",)
@@ -44,7 +49,7 @@ class Unknown(float):
 def decides_by_it(frame: FrameType) -> bool:
     """Whether the number that a frame is reading will be compared, as far as its code shows.
 
-    `float(tensor)` can only give a plain float, and comparing NaN would quietly be false.
+    `float(tensor)` can only give a plain float, which would be compared without complaint.
     """
     lines: defaultdict[int | None, list[dis.Instruction]] = defaultdict(list)
     line_at = {
