@@ -51,15 +51,13 @@ def plan(
     state = PROCESS.state()
     caller, devices = state.caller(PROCESS.teams.of(None)), parse_devices("auto")
 
-    def demand_of(
-        sized: Sized, training: Training, batch: int, accumulates: bool
-    ) -> TrainingDemand:
-        return training_demand(state.machine, sized, training, options.context, batch, accumulates)
+    def demand_of(sized: Sized, training: Training, batch: int) -> TrainingDemand:
+        return training_demand(state.machine, sized, training, options.context, batch)
 
     def in_4_bits() -> Sized:
         return _size.measure(options.model, options.dtype, 4, None, to_train=True)
 
-    demand = demand_of(sized, training, options.batch, False)
+    demand = demand_of(sized, training, options.batch)
     if devices[0].kind == "cpu":
         demand = demand.on_cpu()
     placed, _ = _placement.divide(caller, devices, demand, auto=True)

@@ -1,5 +1,6 @@
 """What a dry run allocated, and the peak that torch's allocator makes of it."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -72,6 +73,21 @@ class Recording:
         parts[SLACK] = pool.peak - allocated
         phase = self.origins[max(fullest)].phase if fullest else SET_UP
         return Figures(allocated, pool.peak, dict(parts), phase, by_module)
+
+    def accumulating(self) -> "Recording":
+        """Of a run of two steps, as if the second added its gradients to those of the first."""
+        gradients = [place for place, each in enumerate(self.origins) if each.part == GRADIENTS]
+        added = set(gradients[len(gradients) // 2 :])
+        frees = {~place for place in gradients}
+        trace, latest = copy.copy(self.trace), list[int]()
+        trace.events = []
+        for event in self.trace.events:
+            if event in added:  # each is dropped once it has been added, before the next is made
+                trace.events += latest
+                latest = [~event]
+            if event not in frees:
+                trace.events.append(event)
+        return replace(self, trace=trace)
 
     def extended(self, other: "Recording", weight: float) -> "Recording | None":
         """With each block's size on the line through this run's, at 0, and the other's, at 1.

@@ -28,12 +28,9 @@ class SettingError(ValueError):
     """The model can't be trained as `Training` says."""
 
 
-def record(
-    sized: Sized, training: Training, shape: tuple[int, int], accumulates: bool, card: Card
-) -> Recording:
-    """A run that `accumulates` has the gradients of one batch all through the next."""
-    run, (batch, context) = Run(card), shape
-    step = partial(_train, run.tracer, sized, training, shape, accumulates)
+def record(sized: Sized, training: Training, context: int, batch: int, card: Card) -> Recording:
+    run = Run(card)
+    step = partial(_train, run.tracer, sized, training, (batch, context))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -53,12 +50,7 @@ def record(
 
 
 def _train(
-    tracer: DryTracer,
-    sized: Sized,
-    training: Training,
-    shape: tuple[int, int],
-    accumulates: bool,
-    device: Any,
+    tracer: DryTracer, sized: Sized, training: Training, shape: tuple[int, int], device: Any
 ) -> None:
     inner = pretrained.build(sized, device)
     model = _prepared(inner, sized, training)
@@ -80,10 +72,9 @@ def _train(
     with ExitStack() as hooks:
         tracer.follow(inner, hooks)
         # The first step has no optimizer state until its end, and the second cuts up its cache.
-        for batches in 1, 1 + accumulates:
-            for _ in range(batches):
-                inputs = _inputs(inner, shape, device)
-                _loss(tracer, model, inputs, training.autocast).backward()
+        for _ in range(2):
+            inputs = _inputs(inner, shape, device)
+            _loss(tracer, model, inputs, training.autocast).backward()
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             model.zero_grad()

@@ -19,11 +19,12 @@ class Adviser:
 
     def __init__(
         self,
-        demand_of: Callable[[Sized, Training, int, bool], TrainingDemand],
+        demand_of: Callable[[Sized, Training, int], TrainingDemand],
         fits: Callable[[TrainingDemand], bool],
         room: int,
     ) -> None:
         self._demand_of, self._fits, self._room = demand_of, fits, room
+        self._traced: dict[tuple[int, Training], dict[int, TrainingDemand]] = {}
 
     def largest_batch(self, demand: TrainingDemand, accumulates: bool = False) -> int:
         """0 if none fits. If it `accumulates`, this is for parts of the demand's batch.
@@ -31,16 +32,22 @@ class Adviser:
         Each block grows in proportion to the batch, or not at all, so two dry runs give the blocks
         of any other. What those say is the largest is then run too.
         """
-        is_fitting = self._fits(demand)
+        is_fitting = not accumulates and self._fits(demand)
         if not is_fitting and (
             demand.batch == 1 or self._is_hopeless(demand.sized, demand.training)
         ):
             return 0
-        traced = {} if accumulates else {demand.batch: demand}
+        traced = self._traced.setdefault((id(demand.sized), demand.training), {})
+        traced[demand.batch] = demand
 
         def trace(batch: int) -> TrainingDemand:
-            traced[batch] = self._demand_of(demand.sized, demand.training, batch, accumulates)
+            traced[batch] = self._demand_of(demand.sized, demand.training, batch)
             return traced[batch]
+
+        def fits(tried: TrainingDemand) -> bool:
+            if accumulates:
+                tried = tried.with_batch(tried.batch, tried.recording.accumulating())
+            return self._fits(tried)
 
         def at(batch: int) -> TrainingDemand:
             if batch in traced:
@@ -58,8 +65,8 @@ class Adviser:
         if is_fitting:
             low, most = demand.batch, MOST_TOKENS // demand.context
         while True:
-            found = largest_that(lambda batch: self._fits(at(batch)), low, most)
-            if not found or found in traced or self._fits(trace(found)):
+            found = largest_that(lambda batch: fits(at(batch)), low, most)
+            if not found or found in traced or fits(trace(found)):
                 return found
 
     def cheapest_change(
@@ -80,11 +87,11 @@ class Adviser:
                     frugal = replace(training, checkpointing=True)
                 tried = demand
                 if not is_as_asked or frugal != training:
-                    tried = self._demand_of(sized, frugal, demand.batch, False)
+                    tried = self._demand_of(sized, frugal, demand.batch)
                 if self._fits(tried):
                     may_do_without = frugal != training and not is_as_asked
                     if may_do_without and self._fits(
-                        self._demand_of(sized, training, demand.batch, False)
+                        self._demand_of(sized, training, demand.batch)
                     ):
                         return sized, training, demand.batch
                     return sized, frugal, demand.batch

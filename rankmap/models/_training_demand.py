@@ -154,12 +154,7 @@ def check_training(training: Any, context: int | None, bits: Any) -> None:
 
 
 def training_demand(
-    machine: Machine,
-    sized: Sized,
-    training: Training,
-    context: int,
-    batch: int,
-    accumulates: bool = False,
+    machine: Machine, sized: Sized, training: Training, context: int, batch: int
 ) -> TrainingDemand:
     cure = "For LoRA, pass the base model and give lora a rank. Or pass your own loop to dry_run"
     require_tokens(sized.module, "training", cure)
@@ -172,7 +167,7 @@ def training_demand(
     from rankmap.models._trainer import record
 
     card = card_of(machine, next(iter(machine.visible_gpus().gpus), None))
-    recording = record(sized, training, (batch, context), accumulates, card)
+    recording = record(sized, training, context, batch, card)
     return TrainingDemand(sized, training, context, batch, recording)
 
 

@@ -29,8 +29,7 @@ def test_the_largest_batch_is_exact_and_takes_few_traces(fit, monkeypatch, machi
     record, traces = _trainer.record, []
     monkeypatch.setattr(_trainer, "record", lambda *given: traces.append(given) or record(*given))
     largest = fit(machine, f"--batch={batch}", "--checkpointing")["largest_batch"]
-    # Those that accumulate are for the advice.
-    assert len([each for *each, accumulates, _ in traces if not accumulates]) <= 1 + 4
+    assert len(traces) <= 1 + 4
     fitting, beyond = (fit(machine, f"--batch={largest + n}", "--checkpointing") for n in (0, 1))
     assert (fitting["fits"], beyond["fits"]) == (True, False)
     assert fitting["peak"]["reserved"] == sum(each["peak"] for each in fitting["devices"])
@@ -50,12 +49,6 @@ def test_the_cheapest_change_then_fits(fit, machine, batch, expected):
     change = fit(machine, f"--batch={batch}")["change"]
     assert [each for each in change if each.startswith("--")] == expected
     assert fit(machine, f"--batch={batch}", *change)["fits"]
-
-
-def test_a_smaller_batch_leaves_room_for_the_gradients_that_it_adds_up(fit):
-    answer = fit("1x1600MiB", "--context=64", "--batch=1000", "--checkpointing")
-    assert answer["change"][0] == "--batch"
-    assert 0 < int(answer["change"][1]) < answer["largest_batch"]
 
 
 def test_the_screen(folder, capsys):

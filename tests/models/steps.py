@@ -95,7 +95,7 @@ def real_peak(step):
     return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
-def trainer(folder, training, context, batch, **loading):
+def trainer(folder, training, context, batch, parts=1, **loading):
     """transformers' own Trainer, for two steps, on the model that a folder holds."""
     import peft
 
@@ -110,6 +110,7 @@ def trainer(folder, training, context, batch, **loading):
     arguments = transformers.TrainingArguments(
         f"{folder}/output",
         per_device_train_batch_size=batch,
+        gradient_accumulation_steps=parts,
         max_steps=2,
         optim={"adamw": "adamw_torch", "sgd": "sgd"}[training.optimizer],
         gradient_checkpointing=training.checkpointing,
@@ -117,7 +118,7 @@ def trainer(folder, training, context, batch, **loading):
         save_strategy="no",
         disable_tqdm=True,
     )
-    items = [{"input_ids": tokens, "labels": tokens}] * (2 * batch)
+    items = [{"input_ids": tokens, "labels": tokens}] * (2 * batch * parts)
     # Idle kernels would give a wrong answer to whether each row is one sequence.
     with mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None):
         transformers.Trainer(model, arguments, train_dataset=items).train()

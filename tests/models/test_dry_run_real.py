@@ -158,3 +158,16 @@ def test_the_largest_batch_on_two_gpus_runs_with_the_peaks_that_were_planned(clu
     planned, real = cluster.python(START + TRAINER + code)
     assert len(planned) == 2
     assert planned == pytest.approx(real, rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_batch_that_is_advised_runs_with_its_gradients_accumulated(cluster):
+    code = """
+        folder = steps.save_small("model", has_weights=True, hidden_size=1024)
+        answer = planned(folder, "--context=128", "--batch=500", "--checkpointing")
+        advised, largest = int(answer["change"][1]), answer["largest_batch"]
+        train = partial(steps.trainer, folder, Training(checkpointing=True), 128, parts=2)
+        report([failure(train, batch).partition(":")[0] for batch in (advised, largest)])
+    """
+    cluster.nvidia(Card(2 * GIB), idle_kernels=1).with_runtime()
+    assert cluster.python(START + TRAINER + code) == ["no error", "OutOfMemoryError"]
