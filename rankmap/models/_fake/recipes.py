@@ -86,6 +86,8 @@ class Call:
         """Run it for real, with `first` in place of its first arguments."""
         rest = self._args[len(first) :], self._kwargs
         args, kwargs = tree_map_only(_Input, lambda each: each.view.real(), rest)
+        if self._function is torch.ops.aten.histc.default:  # only a GPU's takes integers
+            args[0] = args[0].double()
         return self._function(*first, *args, **kwargs)
 
     def making(self, number: int, tensor: Any) -> Recipe:
