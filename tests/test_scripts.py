@@ -173,3 +173,12 @@ def test_replay_check_on_made_up_captures(cluster):
     lines = [line for line in done.stdout.splitlines() if not line.startswith(" ")]
     assert lines == ["ok    busy, load", "FAIL  false, load", "ok    sliced.xml"], done.stderr
     assert done.returncode == 1
+
+
+@pytest.mark.slow
+def test_gpu_checks_training_step_agrees_with_torchs_own_allocator(cluster):
+    cluster.nvidia(H100, idle_kernels=1).with_runtime()
+    env = {"TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"}  # the stand-in has no cuDNN
+    done = cluster.command(*GPU_CHECK, "--no-mpi", "--steps=training", env=env)
+    assert statuses(done)["training (torch)"] == "ok", done.stdout
+    assert "checkpointing 1.00" in done.stdout

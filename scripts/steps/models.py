@@ -79,25 +79,28 @@ def workload(me):
 
 def _train(checkpointing, device):
     import torch
-    import transformers
+    from torch.utils.checkpoint import checkpoint
 
-    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4}
-    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 8000}
+    nn = torch.nn
     with device:
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).train()
-    if checkpointing:
-        model.gradient_checkpointing_enable()
+        layers = [nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True) for _ in range(4)]
+        model = nn.Sequential(nn.Embedding(8000, 1024), *layers, nn.Linear(1024, 8000))
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(3):
-        tokens = torch.ones(8, 1024, dtype=torch.long, device=device)
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(tokens, labels=tokens, use_cache=False).loss
+        states = tokens = torch.randint(8000, (8, 1024), device=device)
+        with torch.autocast("cuda"):
+            for part in model:
+                if checkpointing and part in layers:
+                    states = checkpoint(part, states, use_reentrant=False)
+                else:
+                    states = part(states)
+            loss = nn.functional.cross_entropy(states.flatten(0, 1), tokens.flatten())
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
-@step(frameworks=["torch"], needs=["transformers", "kernels"], is_slow=True)
+@step(frameworks=["torch"], needs=["kernels"], is_slow=True)
 def training(me):
     """`dry_run` against the same loop for real."""
     torch, device, found = me.library, rankmap.bind().to_torch(), []

@@ -1,10 +1,13 @@
 """What a step may do in a dry run, and what it leaves behind."""
 
+import argparse
 import copy
+import json
 import math
 import os
 import pickle
 import shutil
+import tempfile
 import threading
 from functools import partial
 
@@ -248,7 +251,8 @@ def test_checkpoints_are_read_as_shapes_and_never_written(tmp_path):
 
 
 def test_a_whole_model_is_loaded_onto_the_device(tmp_path):
-    torch.save(nn.Linear(512, 512, bias=False), path := tmp_path / "whole.pt")
+    model = nn.Linear(512, 512, bias=False)
+    torch.save([model, argparse.Namespace(tied=model.weight.T)], path := tmp_path / "whole.pt")
 
     def load(where, _):
         return torch.load(path, where, weights_only=False)
@@ -258,25 +262,47 @@ def test_a_whole_model_is_loaded_onto_the_device(tmp_path):
     assert dry_run(partial(load, None)).allocated == 0
 
 
-def test_files_from_before_are_kept_and_the_steps_own_are_real(tmp_path, monkeypatch):
-    def step(device):
-        with open("old/best.pt", "wb") as file:
-            torch.save(take(1, device), file)
-        torch.save(take(1, device), "unfinished.pt")
-        os.replace("unfinished.pt", "old/best.pt")
-        os.rename("old/best.pt", "second.pt")
-        best.write_text("fake")
-        best.unlink()
-        shutil.rmtree("old")
-        (tmp_path / "own").write_text("real")
-        os.replace("own", "moved")
-
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda best: best.write_text("fake"),
+        lambda best: (best.touch(), best.open("r+")),
+        lambda best: os.open(best, os.O_WRONLY | os.O_TRUNC),
+        lambda best: os.truncate(best, 0),
+        lambda best: numpy.savetxt(best, [1]),
+        lambda best: shutil.copy2(__file__, best),
+        lambda best: best.unlink(),
+        lambda best: best.parent.rename("other"),
+        lambda best, rmtree=shutil.rmtree: rmtree(best.parent, ignore_errors=True),
+        lambda best: (torch.save({}, "unfinished.pt"), os.replace("unfinished.pt", best)),
+    ],
+)
+def test_a_step_that_would_lose_a_file_is_refused(tmp_path, monkeypatch, change):
     monkeypatch.chdir(tmp_path)
     (best := tmp_path / "old/best.pt").parent.mkdir()
     best.write_text("a week's work")
-    dry_run(step)
-    found = {path.name: path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
-    assert found == {"best.pt": "a week's work", "moved": "real"}
+    with pytest.raises(CannotPredictError, match=r"test_dry_run.py:\d+, the step .*\.pt, and"):
+        dry_run(lambda device: change(best))
+    assert best.read_text() == "a week's work"
+
+
+def test_a_step_may_add_to_a_log_and_change_its_own_files_until_a_real_run_has(tmp_path):
+    def step(device):
+        with open(log, "a") as file:
+            file.write("dry")
+        with open(tmp_path / "unfinished", "w") as file:
+            json.dump({"loss": torch.randn(()).item()}, file)
+        os.replace(tmp_path / "unfinished", results)
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy(results, folder)
+
+    (log := tmp_path / "log").write_text("real")
+    results = tmp_path / "results.json"
+    dry_run(step), dry_run(step)
+    assert log.read_text() == "realdrydry"
+    results.write_text("real")
+    with pytest.raises(CannotPredictError, match=r"would overwrite .*results\.json"):
+        dry_run(step)
 
 
 def test_a_trainer_runs_and_leaves_its_checkpoints_and_accelerate_alone(tmp_path):

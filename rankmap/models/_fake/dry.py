@@ -104,7 +104,8 @@ class DryTracer(Tracer):
                 twin = torch.nn.Parameter(twin, requires_grad=False)
             twin.requires_grad_(tensor.requires_grad)
             storage = self.adopt(
-                twin, "cpu" if tensor.is_cpu else "meta" if tensor.is_meta else "cuda"
+                twin.untyped_storage(),
+                "cpu" if tensor.is_cpu else "meta" if tensor.is_meta else "cuda",
             )
             is_readable = tensor.is_cpu and not is_weight and is_worth_knowing(twin)
             if is_readable and not _has_an_unknown(tensor):

@@ -1,55 +1,106 @@
-"""Keeping the files from before a dry run as they are.
+"""Refusing a step that would overwrite, move or delete a file which no dry run made.
 
-A step's results are fake and its checkpoints are never written, so it mustn't overwrite, move or
-delete real ones, as a loop does that keeps only its newest checkpoint. Files that it makes itself
-are real, since libraries read back what they write.
+A step's results are fake and its checkpoints are never written, so a loop that keeps only its
+newest checkpoint would delete the last real one. Python's audit events show every such call, under
+any name. A hook for them can't be removed, so the process has one, which is idle between runs.
 """
 
 import os
 import stat
-import time
-from collections.abc import Callable
-from functools import partial
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
+from rankmap._core.text import plain
 
-def replacements() -> dict[str, Callable[..., Any]]:
-    """For a run that starts now. Each gets the original function as its first argument."""
-    start = time.time_ns()
-    table: dict[str, Callable[..., Any]] = {}
-    table |= dict.fromkeys(["builtins:open", "io:open"], partial(_open, start))
-    table |= dict.fromkeys(["os:remove", "os:unlink", "shutil:rmtree"], partial(_delete, start))
-    table |= dict.fromkeys(["os:rename", "os:replace", "shutil:move"], partial(_move, start))
-    return table
+_EVENTS = frozenset(["open", "os.remove", "os.rename", "os.truncate"])
+_Refuse = Callable[[str], None]
 
 
-def _is_older(start: int, path: Any) -> bool:
-    """Whether a file, or any in a folder, has contents from before the start."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return False
-    if stat.S_ISDIR(status.st_mode):
-        names = (os.path.join(folder, each) for folder, _, own in os.walk(path) for each in own)
-        return any(_is_older(start, name) for name in names)
-    return stat.S_ISREG(status.st_mode) and status.st_size > 0 and status.st_mtime_ns <= start
+class Guard:
+    def __init__(self) -> None:
+        self._refuse: _Refuse | None = None
+        self._is_current: Callable[[], bool] = bool
+        self._new: set[str] = set()  # paths that are about to be made
+        self._unwritten: set[str] = set()
+        self._own: set[tuple[int, int]] = set()  # this run's files, by device and inode
+        self._paths: set[str] = set()
+        self._left: set[tuple[int, int, int]] = set()  # earlier runs', with when each was written
+
+    @contextmanager
+    def watching(self, is_current: Callable[[], bool], refuse: _Refuse) -> Iterator[None]:
+        outer = self._is_current, self._refuse
+        self._is_current, self._refuse = is_current, refuse
+        try:
+            yield
+        finally:
+            self._is_current, self._refuse = outer
+            self._find_the_new()
+            for status in filter(None, map(_status, self._paths)):
+                if (status.st_dev, status.st_ino) in self._own:
+                    self._left.add((status.st_dev, status.st_ino, status.st_mtime_ns))
+            self._own, self._paths, self._unwritten = set(), set(), set()
+
+    def pass_over(self, path: Any) -> None:
+        """The step takes this file to have been saved."""
+        if isinstance(path, str | os.PathLike):
+            self._unwritten.add(os.path.abspath(path))
+
+    def check(self, event: str, args: tuple[Any, ...]) -> None:
+        if isinstance(args[0], int) or not (self._refuse and self._is_current()):
+            return
+        self._find_the_new()
+        path = os.fsdecode(args[0])
+        is_writing = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+        if os.path.abspath(path) in self._unwritten and not (is_writing or os.path.exists(path)):
+            self._refuse(f"the step needs {plain(path)}, and a dry run saves no checkpoints")
+        if event == "os.remove":
+            self._require_own("delete", path, args[1])
+        elif event == "os.rename":
+            self._require_own("move", path, args[2])
+            self._require_own("overwrite", os.fsdecode(args[1]), args[3])
+            self._paths.add(os.path.abspath(os.fsdecode(args[1])))
+        elif is_writing and not os.path.exists(path):
+            self._new.add(os.path.realpath(path))
+        elif event == "os.truncate" or (is_writing and not args[2] & (os.O_APPEND | os.O_EXCL)):
+            has_contents = os.path.isfile(path) and os.path.getsize(path)  # a lock's has none
+            if has_contents:
+                self._require_own("overwrite", os.path.realpath(path))
+
+    def _find_the_new(self) -> None:
+        self._paths |= self._new
+        self._own |= {(each.st_dev, each.st_ino) for each in filter(None, map(_status, self._new))}
+        self._new.clear()
+
+    def _require_own(self, action: str, path: str, folder: int = -1) -> None:
+        if not (status := _status(path, folder)):
+            return
+        key = status.st_dev, status.st_ino
+        if stat.S_ISDIR(status.st_mode):
+            for name in os.listdir(path):
+                self._require_own(action, os.path.join(path, name))
+        elif (*key, status.st_mtime_ns) in self._left:
+            self._own.add(key)
+            self._paths.add(os.path.abspath(path))
+        elif key not in self._own and self._refuse:
+            self._refuse(f"the step would {action} {plain(path)}, and its own results are fake")
 
 
-def _open(start: int, open: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    is_named = isinstance(file, str | bytes | os.PathLike)
-    if is_named and set(mode) & set("wa") and os.path.isfile(file) and _is_older(start, file):
-        file = os.devnull
-    return open(file, mode, *args, **kwargs)
-
-
-def _delete(start: int, delete: Any, /, path: Any, *args: Any, **kwargs: Any) -> None:
-    """A path that isn't there may be that of a checkpoint which was never written."""
-    is_inside_rmtree = kwargs.get("dir_fd") is not None
-    if is_inside_rmtree or (os.path.lexists(path) and not _is_older(start, path)):
-        delete(path, *args, **kwargs)
-
-
-def _move(start: int, move: Any, /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-    if os.path.lexists(src) and not _is_older(start, src) and not _is_older(start, dst):
-        return move(src, dst, *args, **kwargs)
+def _status(path: str, folder: int = -1) -> os.stat_result | None:
+    with suppress(OSError):
+        return os.lstat(path, dir_fd=None if folder == -1 else folder)
     return None
+
+
+@cache
+def guard() -> Guard:
+    own = Guard()
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in _EVENTS:
+            own.check(event, args)
+
+    sys.addaudithook(hook)
+    return own

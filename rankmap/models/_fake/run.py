@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from rankmap.models._fake import originals
+from rankmap.models._fake import files, originals
 from rankmap.models._fake.disguise import Disguise
 from rankmap.models._fake.dry import DryTracer
 from rankmap.models._fake.runtime import Runtime, outside_any_run
@@ -38,6 +39,8 @@ class Run:
                 undo.enter_context(originals.put_back(self._is_of_the_run))
                 undo.enter_context(originals.tensors_put_back(self._is_fake))
                 undo.enter_context(originals.accelerate_put_back())
+                refuse = partial(tracer.refuse, cure="Leave that out, or use another folder")
+                undo.enter_context(files.guard().watching(self._runtime.is_current, refuse))
             self._follow_phases(undo)
             try:
                 with self._runtime.installed():

@@ -32,7 +32,7 @@ _IDLE = """
     torch.cuda.memory:reset_peak_memory_stats torch.accelerator:synchronize
     torch.optim:Optimizer._accelerator_graph_capture_health_check
     torch.optim:Optimizer._cuda_graph_capture_health_check
-    torch:save safetensors.torch:save_file
+    safetensors.torch:save_file
     transformers.modeling_utils:PreTrainedModel.save_pretrained
     peft.peft_model:PeftModel.save_pretrained
     transformers.trainer:Trainer._save_checkpoint transformers.trainer:Trainer.save_model
@@ -111,7 +111,6 @@ class Runtime:
         table |= {f"torch.cuda:{name}": partial(self._answer, answers[name]) for name in answers}
         for cause, names in _REFUSED.items():
             table |= dict.fromkeys(names.split(), partial(self._refuse, cause))
-        table |= files.replacements()
         return table | {
             "torch.cuda:current_device": lambda _: self._disguise.gpu.index,
             "torch.cuda:get_rng_state": lambda *_, **__: torch.get_rng_state(),
@@ -128,7 +127,8 @@ class Runtime:
             "torch._C:_group_tensors_by_device_and_dtype": self._with_twins,
             "torch.autograd.function:Function.apply": self._with_twins,
             "torch:compile": self._compile,
-            "torch:load": partial(loading.load, outside_any_run),
+            "torch:save": _not_saved,
+            "torch:load": partial(loading.load, tracer, outside_any_run),
             "torch._C._nn:_parse_to": _parse_to,
             "torch.autograd:_engine_run_backward": self._backward,
             "torch.autograd.graph:saved_tensors_hooks.__init__": self._saving,
@@ -286,6 +286,10 @@ def _in_this_process(iterate: Any, loader: Any) -> Any:
     loader = copy.copy(loader)
     vars(loader).update(num_workers=0, timeout=0, pin_memory=False, persistent_workers=False)
     return iterate(loader)
+
+
+def _not_saved(_: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    files.guard().pass_over(f)
 
 
 def _drawn_once(_: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -125,7 +125,7 @@ class Tracer(TorchDispatchMode):
         for number, tensor in kernels.in_order(function, list(tensors_in([result]))):
             if id(tensor.untyped_storage()) in given or self.storage_of(tensor):
                 continue
-            storage = self.adopt(tensor, place)
+            storage = self.adopt(tensor.untyped_storage(), place)
             if place != "cuda":
                 continue
             origin = self._origin(inputs[number : number + 1] if is_for_each else inputs)
@@ -144,9 +144,15 @@ class Tracer(TorchDispatchMode):
     def launch(self, function: Any) -> None:
         """A kernel starts on the device. Its results have their blocks."""
 
-    def adopt(self, tensor: Any, place: str) -> Storage:
-        """Follow a tensor's storage from now on. It has no block yet."""
-        own = tensor.untyped_storage()
+    def take_in(self, own: Any, place: str) -> None:
+        """Follow one of torch's storages that no operation made, and give it its block."""
+        self.settle()
+        storage = self.adopt(own, place)
+        if place == "cuda":
+            self._place(storage, own.nbytes(), "load", self._origin([]))
+
+    def adopt(self, own: Any, place: str) -> Storage:
+        """Follow one of torch's storages from now on. It has no block yet."""
         storage = Storage(place, weakref.ref(own, partial(self._free, id(own))))
         self._storages[id(own)] = storage
         return storage

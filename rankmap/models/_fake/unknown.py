@@ -1,6 +1,7 @@
 """The number that `loss.item()` gives in a dry run."""
 
 import dis
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -38,12 +39,21 @@ class Unknown(float):
     def _decide(self, *_: object) -> Any:
         self.refuse()
 
+    def __eq__(self, other: object) -> bool:
+        """It is known to be finite, which json asks, and so do guards against NaN."""
+        if other is not self and not (type(other) is float and math.isinf(other)):
+            self.refuse()
+        return other is self
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
     __hash__ = float.__hash__
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __abs__ = _carry
     __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _carry
     __pow__ = __rpow__ = __round__ = __pos__ = __deepcopy__ = _carry
     __bool__ = __int__ = __index__ = __trunc__ = __floor__ = __ceil__ = _decide
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _decide
+    __lt__ = __le__ = __gt__ = __ge__ = _decide
 
 
 def decides_by_it(frame: FrameType) -> bool:
