@@ -1,5 +1,6 @@
 """Which kernel `scaled_dot_product_attention` takes on a real device."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ def choose(
         return choose(tracer, *batch, mask, dropout, is_causal, **options).squeeze(0)
     are_plain = all(each.ndim == 4 and each.stride(-1) == 1 for each in (query, key, value))
     if are_plain and tracer.on_cpu and query.shape[-1] == value.shape[-1]:
-        return _on_the_cpu(query, key, value, mask)
+        has_gaps = mask is not None and mask.stride(-1) != 1
+        if _cpu_fuses(query.shape[1] != key.shape[1], has_gaps):
+            return _on_the_cpu(query, key, value, mask)
     if are_plain and tracer.is_on_gpu(query) and len(query) == len(key):
         if mask is None and _suits_flash(tracer.capability, query, key, value, is_causal):
             return _flash(query, key, value, dropout, is_causal)
@@ -81,6 +84,17 @@ def _as_a_bias(mask: Any, query: Any, key: Any, knows_lengths: bool) -> Any:
     if not (is_aligned and knows_lengths):
         mask = torch.nn.functional.pad(mask, (0, -columns % _ALIGNMENT))[..., :columns]
     return mask.expand(*query.shape[:-1], key.shape[-2])
+
+
+@cache
+def _cpu_fuses(shares_keys: bool, mask_has_gaps: bool) -> bool:
+    """That differs between releases of torch, so it is asked, with small real tensors."""
+    with torch._C._DisableTorchDispatch():
+        query = torch.zeros(1, 2, 4, 8, device="cpu")
+        key = query[:, :1] if shares_keys else query
+        mask = query[..., ::2] if mask_has_gaps else None
+        choice = torch._fused_sdp_choice(query, key, key, mask, enable_gqa=shares_keys)
+    return choice != torch.nn.attention.SDPBackend.MATH.value
 
 
 def _on_the_cpu(query: Any, key: Any, value: Any, mask: Any) -> Any:
