@@ -295,5 +295,6 @@ def test_the_cupy_extra_is_for_the_cuda_that_the_torch_extra_brings(checkout):
     pip = [sys.executable, "-m", "pip", "install", "--dry-run", "--quiet", "--report", "-"]
     report = json.loads(succeed(*pip, f"{checkout}[torch,cupy]"))
     added = {each["metadata"]["name"].replace("_", "-") for each in report["install"]}
+    added.discard("cuda-core")  # CuPy requires it from 14.3 on, and it serves every CUDA release
     major = torch.version.cuda.partition(".")[0]
     assert {name for name in added if "cuda" in name or "torch" in name} == {f"cupy-cuda{major}x"}
