@@ -15,7 +15,12 @@ from rankmap.models._dry_run import table_of
 from rankmap.models._size import Sized
 from rankmap.models._training import Training
 from rankmap.models._training_advice import Adviser
-from rankmap.models._training_demand import TrainingDemand, check_training, training_demand
+from rankmap.models._training_demand import (
+    TrainingDemand,
+    check_training,
+    traced_demand,
+    training_demand,
+)
 
 _SETTINGS = "optimizer", "checkpointing", "lora", "lora_targets", "autocast"
 
@@ -52,12 +57,12 @@ def plan(
     caller, devices = state.caller(PROCESS.teams.of(None)), parse_devices("auto")
 
     def demand_of(sized: Sized, training: Training, batch: int) -> TrainingDemand:
-        return training_demand(state.machine, sized, training, options.context, batch)
+        return traced_demand(state.machine, sized, training, options.context, batch)
 
     def in_4_bits() -> Sized:
         return _size.measure(options.model, options.dtype, 4, None, to_train=True)
 
-    demand = demand_of(sized, training, options.batch)
+    demand = training_demand(state.machine, sized, training, options.context, options.batch)
     if devices[0].kind == "cpu":
         demand = demand.on_cpu()
     placed, _ = _placement.divide(caller, devices, demand, auto=True)

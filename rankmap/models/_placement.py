@@ -257,8 +257,8 @@ def _why(rooms: Mapping[Device, int], skipped: Sequence[str], demand: Demand) ->
     text, working = f"{'; '.join([*offers, *skipped])}.", demand.load.working
     largest = max(demand.load.layers)
     layer = demand.layers[demand.load.layers.index(largest)]
-    also = ", with what it holds in a step" if isinstance(demand, TrainingDemand) else ""
-    name = f"{layer.names[0] or 'the whole model'} ({size(largest)}{also})"
+    counted = ", with what it holds in a step" if isinstance(demand, TrainingDemand) else ""
+    name = f"{layer.names[0] or 'the whole model'} ({size(largest)}{counted})"
     if rooms and largest > max(rooms.values()):
         return f"{text} No GPU can hold the layer {name}."
     if sum(rooms.values()) >= demand.nbytes:

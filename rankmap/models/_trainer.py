@@ -100,17 +100,14 @@ def _loss(tracer: DryTracer, model: Any, inputs: dict[str, Any], autocast: str |
     with torch.autocast("cuda", getattr(torch, autocast)) if autocast else nullcontext():
         output = model(**inputs)
     tracer.enter("")
-    logits, addresses = output.get("logits"), []
+    logits = output.get("logits")
     if logits is not None and (origin := tracer.origin_of(logits)):
         # accelerate sends the outputs back to the inputs' GPU, and there undoes autocast.
-        tracer.settle()
-        sent = Origin(RETURNED, FORWARD, copy_of=origin.module)
-        addresses.append(tracer.allocate(logits.nbytes, "sent", sent))
+        copies = [(logits.nbytes, Origin(RETURNED, FORWARD, copy_of=origin.module))]
         if autocast and logits.dtype != torch.float32:
-            widened = Origin(RETURNED, FORWARD)
-            addresses.append(tracer.allocate(4 * logits.numel(), "widened", widened))
-    for address in addresses:
-        tracer.trace.free(address)
+            copies.append((4 * logits.numel(), Origin(RETURNED, FORWARD)))
+        tracer.settle()
+        tracer.hold_briefly(copies)
     return output["loss"]
 
 

@@ -59,20 +59,20 @@ class TrainingDemand(Demand):
             return demand
         by_layer = {layer.names[0]: home for layer, home in zip(self.layers, homes, strict=True)}
         planned, besides = _packing.load_of(self.load.layers, homes), dict(self.load.besides)
+        first = min(device.ordinal for device in planned)
         peaks: dict[Device | None, Figures] = {}
         for device, load in planned.items():
             here = {name for name, home in by_layer.items() if home == device}
-            has_the_inputs = device.ordinal == min(each.ordinal for each in planned)
+            has_the_inputs = device.ordinal == first
             limit = _limit(machine, device, rooms[device])
             peaks[device] = self.recording.figures(limit, self._is_in(here, has_the_inputs))
             if peaks[device].reserved > rooms[device]:
                 besides[device.uuid] = peaks[device].reserved - load
         demand.peaks, demand.load = peaks, self.load._replace(besides=besides)
         demand.nbytes = sum(each.reserved for each in peaks.values())
-        ordinals = sorted(device.ordinal for device in planned)
         # Trainer takes all the GPUs for a model that is on one, and puts the inputs on the first.
-        if ordinals[0] or (len(ordinals) == 1 and len(machine.visible_gpus().gpus) > 1):
-            demand._needs_a_mask = True
+        is_one_of_several = len(planned) == 1 and len(machine.visible_gpus().gpus) > 1
+        demand._needs_a_mask = is_one_of_several or first > 0
         return demand
 
     def _is_in(self, layers: set[str], has_the_inputs: bool) -> Callable[[Origin], bool]:
@@ -164,6 +164,13 @@ def training_demand(
             f"{type(sized.module).__name__} is quantised, and such weights can't be trained.\nGive "
             "lora a rank, to train adapters beside them."
         )
+    return traced_demand(machine, sized, training, context, batch)
+
+
+def traced_demand(
+    machine: Machine, sized: Sized, training: Training, context: int, batch: int
+) -> TrainingDemand:
+    """For a model that `training_demand` has accepted, since checking one builds it again."""
     from rankmap.models._trainer import record
 
     card = card_of(machine, next(iter(machine.visible_gpus().gpus), None))

@@ -52,7 +52,7 @@ class Disguise(TorchFunctionMode):
 
     def __init__(self, tracer: DryTracer, ordinal: int, default_device: Any) -> None:
         super().__init__()
-        self.default_device = default_device or "cpu"
+        self.default_device = default_device
         self._tracer, self.gpu = tracer, torch.device("cuda", ordinal)
         self._has_named_a_gpu = False
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -136,6 +136,8 @@ class Disguise(TorchFunctionMode):
     def _place(self, device: Any) -> str:
         if device is None:
             device = device_of_the_block() or self.default_device
+        if device is None:
+            return "cpu"
         # torch would ask the driver which kind of device a bare number means.
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
         if device.type in ("cpu", "meta"):

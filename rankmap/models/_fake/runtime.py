@@ -179,7 +179,7 @@ class Runtime:
         self._tracer.trace.give_back()
 
     def _set_default_device(self, _: Any, device: Any) -> None:
-        self._disguise.default_device = "cpu" if device is None else device
+        self._disguise.default_device = device
 
     def _set_default_tensor_type(self, _: Any, kind: Any) -> None:
         self._disguise.default_device, dtype = place_and_dtype(kind)

@@ -166,9 +166,13 @@ class Tracer(TorchDispatchMode):
 
     def borrow(self, sizes: Iterable[int], inputs: Iterable[Any]) -> None:
         """Blocks that a kernel holds only while it runs."""
+        self.hold_briefly((nbytes, self._origin(inputs)) for nbytes in sizes)
+
+    def hold_briefly(self, blocks: Iterable[tuple[int, Origin]]) -> None:
+        """Blocks of these sizes, which are live together and then freed."""
         addresses = [
-            self.allocate(nbytes, f"scratch {number}", self._origin(inputs))
-            for number, nbytes in enumerate(sizes)
+            self.allocate(nbytes, f"scratch {number}", origin)
+            for number, (nbytes, origin) in enumerate(blocks)
         ]
         for address in addresses:
             self.trace.free(address)
